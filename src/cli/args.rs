@@ -1,0 +1,486 @@
+//! The commands and their options.
+
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+
+use clap::{Args, Parser, Subcommand};
+
+use super::values;
+use crate::tensor::Dtype;
+
+const REFERENCES: &str = "\
+A REF names an artifact: a path, REV:PATH as in git, an id or its prefix, or hf://ORG/NAME[@REV].
+
+Exit codes: 0 done, 1 a check said no, 2 bad input or refused, 3 quarantine, 4 the environment failed.
+
+New here? `scruple tour` runs the whole job on two small real models.";
+
+/// Version control for model builds: store, merge, quantize, verify and duel models in git.
+#[derive(Parser)]
+#[command(name = "scruple", version, after_help = REFERENCES, max_term_width = 110)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+    #[command(flatten)]
+    pub global: Global,
+}
+
+#[derive(Args, Clone)]
+#[command(next_help_heading = "Options for every command")]
+pub struct Global {
+    /// Run as if started in DIR
+    #[arg(short = 'C', global = true, value_name = "DIR", default_value = ".", hide_default_value = true)]
+    pub folder: PathBuf,
+    /// Print the result as one JSON value
+    #[arg(long, global = true)]
+    pub json: bool,
+    /// Show no progress and no warnings
+    #[arg(long, short, global = true)]
+    pub quiet: bool,
+    /// Use this many threads [default: all processors]
+    #[arg(long, global = true, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
+    pub threads: Option<u16>,
+}
+
+#[derive(Args)]
+pub struct Record {
+    /// Stage the records without committing them
+    #[arg(long)]
+    pub no_commit: bool,
+}
+
+#[derive(Args)]
+pub struct Keep {
+    #[command(flatten)]
+    pub record: Record,
+    /// Keep the result in the store only
+    #[arg(long)]
+    pub no_checkout: bool,
+}
+
+#[derive(Args)]
+pub struct Checks {
+    /// How far a layer's norm may lie outside its sources', as 20% or 0.2
+    #[arg(long, value_name = "MARGIN", default_value = "20%", value_parser = values::fraction)]
+    pub norm_margin: f64,
+}
+
+#[derive(Args)]
+pub struct Build {
+    #[command(flatten)]
+    pub keep: Keep,
+    /// Skip verification of the result
+    #[arg(long)]
+    pub no_verify: bool,
+    #[command(flatten)]
+    pub checks: Checks,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Set up a repository, with `git init` where needed
+    #[command(after_help = "Example:\n  scruple init my-models")]
+    Init {
+        /// Start a repository of its own here [default: the current repository, or the current folder]
+        dir: Option<PathBuf>,
+    },
+    /// Store files or folders, and stage their sidecars
+    #[command(after_help = "Example:\n  scruple add models/tuned --parent models/base")]
+    Add {
+        #[arg(required = true, value_name = "PATH")]
+        paths: Vec<String>,
+        /// What they were made from (repeatable)
+        #[arg(long, value_name = "REF")]
+        parent: Vec<String>,
+    },
+    /// Add the given paths and every changed artifact, then commit
+    #[command(after_help = "Example:\n  scruple commit -m \"Train another epoch\" models/tuned")]
+    Commit {
+        /// The commit message
+        #[arg(short, long, value_parser = values::message)]
+        message: String,
+        #[arg(value_name = "PATH")]
+        paths: Vec<String>,
+    },
+    /// Store and commit an outside path or a Hugging Face model
+    #[command(after_help = "Example:\n  scruple import hf://HuggingFaceTB/SmolLM2-135M -o models/base")]
+    Import {
+        /// A file, a folder, a Hub cache folder, or hf://ORG/NAME[@REV][/FILE]
+        source: String,
+        /// Where to track it
+        #[arg(short, long, value_name = "PATH")]
+        output: String,
+        /// What it was made from (repeatable)
+        #[arg(long, value_name = "REF")]
+        parent: Vec<String>,
+        #[command(flatten)]
+        keep: Keep,
+    },
+    /// Make copies match their sidecars, restore a version, or export one
+    #[command(
+        after_help = "Examples:\n  scruple checkout\n  scruple checkout HEAD~3:models/tuned\n  scruple checkout main:builds/chat.gguf -o ../chat.gguf"
+    )]
+    Checkout {
+        /// What to check out [default: everything that was not dropped]
+        #[arg(value_name = "REF")]
+        references: Vec<String>,
+        /// Write an untracked copy here instead
+        #[arg(short, long, value_name = "DEST", requires = "references")]
+        output: Option<PathBuf>,
+        /// Overwrite unsaved changes
+        #[arg(long)]
+        force: bool,
+    },
+    /// Show how each copy stands against its sidecar
+    #[command(after_help = "Example:\n  scruple status")]
+    Status,
+    /// Show the history of artifacts and findings
+    #[command(after_help = "Examples:\n  scruple log builds/chat.gguf\n  scruple log --graph")]
+    Log {
+        /// Only this artifact's history
+        path: Option<String>,
+        /// Draw what was made from what, in place of commits
+        #[arg(long)]
+        graph: bool,
+        /// Show at most this many commits
+        #[arg(short = 'n', long, value_name = "N", conflicts_with = "graph")]
+        limit: Option<usize>,
+    },
+    /// Show one record: its ids, inputs, files and findings
+    #[command(after_help = "Example:\n  scruple show builds/chat.gguf")]
+    Show {
+        #[arg(value_name = "REF")]
+        reference: String,
+    },
+    /// Compare two artifacts: tensors, layers, configuration and tokenizer
+    #[command(
+        after_help = "Examples:\n  scruple diff models/base models/tuned\n  scruple diff models/tuned    # its unsaved edits"
+    )]
+    Diff {
+        #[arg(value_name = "A")]
+        a: String,
+        /// A path with unsaved edits means its copy [default: A's copy]
+        #[arg(value_name = "B")]
+        b: Option<String>,
+        /// List every changed tensor, not just the most changed
+        #[arg(long)]
+        tensors: bool,
+    },
+    /// Free a copy that is safely stored, until it is checked out by name
+    #[command(after_help = "Example:\n  scruple drop models/base")]
+    Drop {
+        #[arg(required = true, value_name = "PATH")]
+        paths: Vec<String>,
+    },
+    /// Rename an artifact, keeping its lineage and scores
+    #[command(after_help = "Example:\n  scruple mv models/tuned models/chat")]
+    Mv { from: String, to: String },
+    /// Stop tracking artifacts, leaving their copies and history
+    #[command(after_help = "Example:\n  scruple rm builds/old.gguf")]
+    Rm {
+        #[arg(required = true, value_name = "PATH")]
+        paths: Vec<String>,
+    },
+    /// Show the space that each artifact takes in the store
+    #[command(after_help = "Example:\n  scruple du")]
+    Du,
+    /// Check every record and every stored block
+    #[command(after_help = "Example:\n  scruple fsck")]
+    Fsck,
+
+    /// Run a mergekit recipe, then verify the result
+    #[command(after_help = "Example:\n  scruple merge slerp.yml -o models/blend")]
+    Merge {
+        /// A mergekit recipe whose model names are REFs
+        recipe: PathBuf,
+        /// Where to track the result
+        #[arg(short, long, value_name = "PATH", required_unless_present = "dry_run")]
+        output: Option<String>,
+        /// Seeds the random methods
+        #[arg(long, alias = "random-seed", default_value_t = 0, value_name = "N")]
+        seed: u64,
+        /// The most that one shard holds, in MiB or with a unit
+        #[arg(long, value_name = "SIZE", default_value = "5GB", value_parser = values::size)]
+        shard_size: u64,
+        /// Cut embeddings of different sizes down to the smallest
+        #[arg(long)]
+        unsafe_truncate_embeddings: bool,
+        /// Print the parameters of each tensor, and build nothing
+        #[arg(long)]
+        dry_run: bool,
+        /// mergekit needs this for adapters; scruple folds them in as it reads
+        #[arg(long, hide = true)]
+        lora_merge_cache: Option<PathBuf>,
+        #[command(flatten)]
+        build: Build,
+    },
+    /// Take blocks of a GGUF model from donors, or average them
+    #[command(
+        after_help = "Examples:\n  scruple fuse base.gguf --donor b=coder.gguf --map 15-17:b:ffn+attn,29:b -o fused.gguf\n  scruple fuse base.gguf --donor b=coder.gguf --propose 4"
+    )]
+    Fuse(Fuse),
+    /// Append a multi-token prediction head to a Qwen3.5 GGUF model
+    #[command(after_help = "Example:\n  scruple graft tuned.gguf --head models/original -o tuned-mtp.gguf")]
+    Graft {
+        #[arg(value_name = "REF")]
+        reference: String,
+        /// A checkpoint with `mtp.*` tensors, or a GGUF file with a head
+        #[arg(long, value_name = "REF")]
+        head: String,
+        /// Take the four `nextn` tensors from here instead
+        #[arg(long, value_name = "REF")]
+        nextn: Option<String>,
+        /// Where to track the result
+        #[arg(short, long, value_name = "PATH.gguf")]
+        output: String,
+        #[command(flatten)]
+        build: Build,
+    },
+    /// Convert a Hugging Face checkpoint to GGUF
+    #[command(after_help = "Example:\n  scruple convert models/blend -o builds/blend-bf16.gguf")]
+    Convert {
+        #[arg(value_name = "REF")]
+        reference: String,
+        /// Where to track the result
+        #[arg(short, long, value_name = "PATH.gguf")]
+        output: String,
+        /// bf16, f16 or f32 [default: the checkpoint's own, which loses nothing]
+        #[arg(long = "type", value_name = "TYPE", value_parser = |name: &str| values::dtype(name, &crate::convert::TYPES))]
+        dtype: Option<Dtype>,
+        #[command(flatten)]
+        build: Build,
+    },
+    /// Build a quantized GGUF from a checkpoint or a GGUF
+    #[command(after_help = "Example:\n  scruple quantize models/blend --type Q4_0 -o builds/blend.gguf")]
+    Quantize {
+        #[arg(value_name = "REF")]
+        reference: String,
+        /// Where to track the result
+        #[arg(short, long, value_name = "PATH.gguf")]
+        output: String,
+        /// Q8_0 or Q4_0
+        #[arg(long = "type", value_name = "TYPE", value_parser = |name: &str| values::dtype(name, &crate::quantize::TYPES))]
+        dtype: Dtype,
+        #[command(flatten)]
+        build: Build,
+    },
+
+    /// Run the six validation checks on a model or GGUF
+    #[command(after_help = "Example:\n  scruple verify models/blend")]
+    Verify {
+        #[arg(value_name = "REF")]
+        reference: String,
+        /// Also compare it with this reference
+        #[arg(long, value_name = "REF")]
+        golden: Option<String>,
+        #[command(flatten)]
+        checks: Checks,
+        #[command(flatten)]
+        record: Record,
+    },
+    /// Settle a quarantine
+    #[command(after_help = "Example:\n  scruple review models/blend --accept -m \"The larger norms are intended\"")]
+    Review {
+        #[arg(value_name = "REF")]
+        reference: String,
+        /// Let it stand as a PASS
+        #[arg(long, conflicts_with = "reject", required_unless_present = "reject")]
+        accept: bool,
+        /// Make it a FAIL
+        #[arg(long)]
+        reject: bool,
+        /// The reason, which is recorded
+        #[arg(short, long, value_name = "WHY", value_parser = values::message)]
+        message: String,
+        #[command(flatten)]
+        record: Record,
+    },
+    /// Pin reference models, and check builds against them
+    #[command(subcommand, after_help = "Example:\n  scruple golden add models/blend -o golden/blend")]
+    Golden(Golden),
+    /// Track task sets and texts to score builds on
+    #[command(
+        subcommand,
+        after_help = "Example:\n  scruple battery add lambada lambada.jsonl -o batteries/lambada.jsonl"
+    )]
+    Battery(Battery),
+    /// Score a build: PPL and KLD on a text, or outcomes on tasks
+    #[command(after_help = "Example:\n  scruple eval builds/blend.gguf --battery batteries/wiki.txt --chunks 16")]
+    Eval(Eval),
+    /// Say whether one build is really better than another
+    #[command(after_help = "Example:\n  scruple duel main:builds/chat.gguf builds/chat.gguf --margin 2")]
+    Duel {
+        #[arg(value_name = "A")]
+        a: String,
+        #[arg(value_name = "B")]
+        b: String,
+        /// Call them equivalent if the whole interval is within this many percentage points
+        #[arg(long, value_name = "POINTS", value_parser = values::points)]
+        margin: Option<f64>,
+        /// The task battery, if they share several
+        #[arg(long, value_name = "REF")]
+        battery: Option<String>,
+        /// The protocol, if they share several on one battery
+        #[arg(long, value_name = "ID")]
+        protocol: Option<String>,
+        #[command(flatten)]
+        record: Record,
+    },
+    /// Show the standings under each protocol
+    #[command(after_help = "Example:\n  scruple ledger")]
+    Ledger {
+        /// The standings at this revision [default: the work tree]
+        #[arg(value_name = "REV")]
+        revision: Option<String>,
+    },
+    /// Show everything behind an artifact or a verdict
+    #[command(after_help = "Example:\n  scruple trace builds/chat.gguf")]
+    Trace {
+        /// An artifact, or the id of a duel, score or verification
+        #[arg(value_name = "REF")]
+        reference: String,
+    },
+    /// Block changed artifacts that are unverified, unscored or significantly worse
+    #[command(after_help = "Example:\n  scruple gate --base main")]
+    Gate {
+        /// What the change is measured against
+        #[arg(long, value_name = "REV")]
+        base: String,
+        /// The change
+        #[arg(long, value_name = "REV", default_value = "HEAD")]
+        head: String,
+    },
+    /// Run the whole job on two small real models, printing each command
+    #[command(after_help = "It downloads 540 MB from Hugging Face once.\n\nExample:\n  scruple tour")]
+    Tour {
+        /// A new or empty folder [default: scruple-tour]
+        dir: Option<PathBuf>,
+    },
+}
+
+#[derive(Args)]
+pub struct Fuse {
+    /// The base, which is donor `a`
+    #[arg(value_name = "REF")]
+    pub reference: String,
+    /// Another donor (repeatable)
+    #[arg(long, required = true, value_name = "LETTER=REF", value_parser = values::donor)]
+    pub donor: Vec<(String, String)>,
+    /// BLOCK[-BLOCK]:DONOR[:TISSUE[+TISSUE]],... where a tissue is ffn, attn, ssm, norm or ln
+    #[arg(long)]
+    pub map: Option<String>,
+    /// Blocks to average, such as 0-8,11
+    #[arg(long, value_name = "BLOCKS")]
+    pub soup: Option<String>,
+    /// The donors to average [default: all]
+    #[arg(long, value_name = "LETTERS", value_delimiter = ',', requires = "soup")]
+    pub soup_from: Vec<String>,
+    /// Blocks to take from `b`
+    #[arg(long, value_name = "BLOCKS")]
+    pub swap: Option<String>,
+    /// Take the odd blocks from `b`
+    #[arg(long, conflicts_with = "swap")]
+    pub interleave: bool,
+    /// Refuse, before writing anything, unless the donors resolve to exactly this map
+    #[arg(long, value_name = "MAP")]
+    pub expect: Option<String>,
+    /// Print a map of the N blocks that the donors changed most, and build nothing
+    #[arg(long, value_name = "N", conflicts_with_all = ["map", "soup", "swap", "interleave", "expect", "dry_run"])]
+    pub propose: Option<NonZeroUsize>,
+    /// Print where each block comes from, and build nothing
+    #[arg(long, alias = "dry")]
+    pub dry_run: bool,
+    /// Where to track the result
+    #[arg(short, long, value_name = "PATH.gguf", required_unless_present_any = ["dry_run", "propose"])]
+    pub output: Option<String>,
+    #[command(flatten)]
+    pub build: Build,
+}
+
+#[derive(Args)]
+pub struct Eval {
+    #[arg(value_name = "REF")]
+    pub reference: String,
+    /// The text or tasks to score it on
+    #[arg(long, value_name = "REF")]
+    pub battery: String,
+    /// Measure KLD against this model [default: the build's unquantized source]
+    #[arg(long, value_name = "REF")]
+    pub against: Option<String>,
+    /// Measure PPL alone, in half the time
+    #[arg(long, conflicts_with = "against")]
+    pub no_kld: bool,
+    /// Score only the first N chunks of a text
+    #[arg(long, value_name = "N")]
+    pub chunks: Option<NonZeroUsize>,
+    /// Score only the first N tasks
+    #[arg(long, value_name = "N", conflicts_with = "chunks")]
+    pub limit: Option<NonZeroUsize>,
+    /// The most tokens that the model sees at once [default: 512 for a text, 1024 for tasks]
+    #[arg(long, value_name = "TOKENS")]
+    pub context: Option<usize>,
+    /// Run again even if the score is on record
+    #[arg(long)]
+    pub rerun: bool,
+    #[command(flatten)]
+    pub record: Record,
+}
+
+#[derive(Subcommand)]
+pub enum Battery {
+    /// Track a task set or a text
+    #[command(
+        after_help = "Examples:\n  scruple battery add text wiki.txt -o batteries/wiki.txt\n  scruple battery add lambada lambada.jsonl.gz -o batteries/lambada.jsonl"
+    )]
+    Add {
+        /// `text`, or `lambada` for lines of {"text": "a passage whose last word is to be predicted"}
+        kind: String,
+        /// The file, which may be gzipped [default: a small built-in sample]
+        file: Option<PathBuf>,
+        /// Where to track it
+        #[arg(short, long, value_name = "PATH")]
+        output: String,
+        #[command(flatten)]
+        keep: Keep,
+    },
+}
+
+#[derive(Subcommand)]
+pub enum Golden {
+    /// Pin a model as a reference. It takes no extra space in the store
+    #[command(after_help = "Example:\n  scruple golden add models/blend -o golden/blend")]
+    Add {
+        #[arg(value_name = "REF")]
+        reference: String,
+        /// Where to track the reference
+        #[arg(short, long, value_name = "PATH")]
+        output: String,
+        /// Allowed error over the largest reference value [default: 1e-5 for fp32, 1e-3 for narrower types]
+        #[arg(long, value_name = "FRACTION", value_parser = values::fraction)]
+        tolerance: Option<f64>,
+        #[command(flatten)]
+        keep: Keep,
+    },
+    /// Compare a build with a reference, or replay the reference's operation and compare that
+    #[command(after_help = "Examples:\n  scruple golden check\n  scruple golden check golden/blend models/blend")]
+    Check {
+        /// The reference [default: all of them]
+        golden: Option<String>,
+        /// The build [default: a replay]
+        #[arg(value_name = "REF")]
+        reference: Option<String>,
+        #[command(flatten)]
+        record: Record,
+    },
+    /// Replace a reference, in a commit that can be reviewed
+    #[command(after_help = "Example:\n  scruple golden regenerate golden/blend models/blend")]
+    Regenerate {
+        /// The reference's path
+        golden: String,
+        /// The new content [default: a replay]
+        #[arg(value_name = "REF")]
+        reference: Option<String>,
+        #[command(flatten)]
+        keep: Keep,
+    },
+}

@@ -1,0 +1,187 @@
+//! Each command as a call into the library.
+
+use std::num::NonZeroUsize;
+use std::path::Path;
+
+use super::args::{self, Battery, Command, Global, Golden};
+use super::{Output, tour};
+use crate::record::Review;
+use crate::repo::{Commit, Overwrite, Repo};
+use crate::report::{Checkouts, Dropped, Kept, ShownDiff, Untracked};
+use crate::stitch::{fuse, map};
+use crate::verdict::duel;
+use crate::workflow::{self, Delivery, EvalOptions, FuseOptions, KldReference, Recording};
+use crate::{Error, Result, convert, diff, eval, merge, quantize, verify};
+
+impl args::Record {
+    fn recording(&self) -> Recording {
+        if self.no_commit { Recording::Stage } else { Recording::Commit }
+    }
+}
+
+impl args::Checks {
+    fn settings(&self) -> verify::Settings {
+        verify::Settings { norm_margin: self.norm_margin }
+    }
+}
+
+impl args::Keep {
+    fn delivery(&self, repo: &Repo, output: &str) -> Result<Delivery> {
+        Ok(Delivery {
+            path: repo.path(output)?,
+            recording: self.record.recording(),
+            checkout: !self.no_checkout,
+            verify: None,
+        })
+    }
+}
+
+impl args::Build {
+    fn delivery(&self, repo: &Repo, output: &str) -> Result<Delivery> {
+        Ok(Delivery { verify: (!self.no_verify).then(|| self.checks.settings()), ..self.keep.delivery(repo, output)? })
+    }
+}
+
+pub fn run(command: Command, global: &Global) -> Result<Output> {
+    match command {
+        Command::Init { dir: Some(dir) } => Output::of(&Repo::init(&global.folder.join(dir), true, global.progress())?),
+        Command::Init { dir: None } => Output::of(&Repo::init(&global.folder, false, global.progress())?),
+        Command::Tour { dir } => tour::run(dir, global),
+        command => in_repository(command, &mut Repo::open(&global.folder, global.progress())?),
+    }
+}
+
+fn in_repository(command: Command, repo: &mut Repo) -> Result<Output> {
+    match command {
+        Command::Init { .. } | Command::Tour { .. } => unreachable!("these need no repository"),
+        Command::Add { paths, parent } => {
+            let (artifacts, commit) = repo.add(&paths, &parent, &Commit::No)?;
+            Output::of(&Kept { artifacts, commit, wanted_commit: false })
+        }
+        Command::Commit { message, paths } => {
+            let (artifacts, commit) = repo.add(&paths, &[], &Commit::All(message))?;
+            Output::of(&Kept { artifacts, commit, wanted_commit: true })
+        }
+        Command::Import { source, output, parent, keep } => {
+            let path = repo.path(&output)?;
+            let commit = keep.record.recording().with_message(format!("Import {path}"));
+            let (added, commit) = repo.import(&source, &path, &parent, &commit, !keep.no_checkout)?;
+            Output::of(&Kept { artifacts: vec![added], commit, wanted_commit: !keep.record.no_commit })
+        }
+        Command::Checkout { references, output, force } => checkout(repo, &references, output.as_deref(), force),
+        Command::Status => Output::of(&repo.status()?),
+        Command::Log { path, graph, limit } => {
+            let path = path.map(|path| repo.path(&path)).transpose()?;
+            if graph {
+                Output::of(&workflow::graph(repo, path)?)
+            } else {
+                Output::of(&workflow::log(repo, path, limit)?)
+            }
+        }
+        Command::Show { reference } => Output::of(&workflow::show(repo, &reference)?),
+        Command::Diff { a, b, tensors } => {
+            let [a, b] = repo.sides(&a, b.as_deref())?;
+            Output::of(&ShownDiff { diff: diff::diff(&a, &b, &*repo.progress)?, all_tensors: tensors })
+        }
+        Command::Drop { paths } => {
+            let paths = paths.iter().map(|path| repo.path(path)).collect::<Result<Vec<_>>>()?;
+            Output::of(&Dropped { dropped: repo.drop_copies(&paths)? })
+        }
+        Command::Mv { from, to } => Output::of(&repo.rename(&from, &to)?),
+        Command::Rm { paths } => Output::of(&Untracked { removed: repo.untrack(&paths)? }),
+        Command::Du => Output::of(&repo.space()?),
+        Command::Fsck => Output::of(&repo.fsck()?),
+
+        Command::Merge { recipe, output, seed, shard_size, unsafe_truncate_embeddings, dry_run, build, .. } => {
+            let options =
+                merge::Options { seed, shard_bytes: shard_size, truncate_embeddings: unsafe_truncate_embeddings };
+            match output.filter(|_| !dry_run) {
+                Some(output) => Output::of(&workflow::merge(repo, &recipe, &options, &build.delivery(repo, &output)?)?),
+                None => Output::of(&workflow::plan_merge(repo, &recipe, &options)?),
+            }
+        }
+        Command::Fuse(args) => fuse(repo, args),
+        Command::Graft { reference, head, nextn, output, build } => {
+            let sources: Vec<_> = [&reference, &head].into_iter().chain(&nextn).map(String::as_str).collect();
+            Output::of(&workflow::graft(repo, &sources, &build.delivery(repo, &output)?)?)
+        }
+        Command::Convert { reference, output, dtype, build } => Output::of(&workflow::convert(
+            repo,
+            &reference,
+            convert::Options { dtype },
+            &build.delivery(repo, &output)?,
+        )?),
+        Command::Quantize { reference, output, dtype, build } => Output::of(&workflow::quantize(
+            repo,
+            &reference,
+            quantize::Options { dtype },
+            &build.delivery(repo, &output)?,
+        )?),
+
+        Command::Verify { reference, golden, checks, record } => {
+            Output::of(&workflow::verify(repo, &reference, golden.as_deref(), checks.settings(), record.recording())?)
+        }
+        Command::Review { reference, accept, message, record, .. } => Output::of(&workflow::review(
+            repo,
+            &reference,
+            Review { accepted: accept, reason: message },
+            record.recording(),
+        )?),
+        Command::Golden(Golden::Add { reference, output, tolerance, keep }) => {
+            Output::of(&workflow::add_golden(repo, &reference, tolerance, &keep.delivery(repo, &output)?)?)
+        }
+        Command::Golden(Golden::Check { golden, reference, record }) => {
+            Output::of(&workflow::check_goldens(repo, golden.as_deref(), reference.as_deref(), record.recording())?)
+        }
+        Command::Golden(Golden::Regenerate { golden, reference, keep }) => {
+            Output::of(&workflow::regenerate_golden(repo, reference.as_deref(), &keep.delivery(repo, &golden)?)?)
+        }
+        Command::Battery(Battery::Add { kind, file, output, keep }) => {
+            Output::of(&workflow::add_battery(repo, &kind, file.as_deref(), &keep.delivery(repo, &output)?)?)
+        }
+        Command::Eval(args) => {
+            let run = eval::Options { limit: args.chunks.or(args.limit).map(NonZeroUsize::get), context: args.context };
+            let unnamed = if args.no_kld { KldReference::None } else { KldReference::Source };
+            let options =
+                EvalOptions { run, reference: args.against.map_or(unnamed, KldReference::Named), rerun: args.rerun };
+            Output::of(&workflow::eval(repo, &args.reference, &args.battery, &options, args.record.recording())?)
+        }
+        Command::Duel { a, b, margin, battery, protocol, record } => {
+            let options = duel::Options { margin, protocol, battery: None };
+            Output::of(&workflow::duel(repo, [&a, &b], battery.as_deref(), options, record.recording())?)
+        }
+        Command::Ledger { revision } => Output::of(&workflow::ledger(repo, revision.as_deref())?),
+        Command::Trace { reference } => Output::of(&workflow::trace(repo, &reference)?),
+        Command::Gate { base, head } => Output::of(&workflow::gate(repo, &base, &head)?),
+    }
+}
+
+fn checkout(repo: &mut Repo, references: &[String], destination: Option<&Path>, force: bool) -> Result<Output> {
+    let overwrite = if force { Overwrite::Always } else { Overwrite::OnlySaved };
+    let versions = references.iter().map(|typed| repo.stored(typed)).collect::<Result<Vec<_>>>()?;
+    let (artifacts, absent) = match (&versions[..], destination) {
+        ([], _) => repo.checkout_all(overwrite)?,
+        (versions, None) => (repo.checkout(versions, overwrite)?, Vec::new()),
+        ([version], Some(destination)) => (vec![repo.export(version, destination, overwrite)?], Vec::new()),
+        _ => return Err(Error::input("-o takes one artifact").hint("export them one at a time")),
+    };
+    Output::of(&Checkouts { artifacts, absent })
+}
+
+fn fuse(repo: &mut Repo, args: args::Fuse) -> Result<Output> {
+    let (donors, sources) = [(fuse::BASE.to_owned(), args.reference)].into_iter().chain(args.donor).unzip();
+    let recipe = fuse::Recipe {
+        donors,
+        map: map::parse_map(args.map.as_deref().unwrap_or_default())?,
+        soup: map::parse_blocks(args.soup.as_deref().unwrap_or_default())?,
+        soup_from: args.soup_from.iter().map(|letter| letter.trim().to_lowercase()).collect(),
+        swap: map::parse_blocks(args.swap.as_deref().unwrap_or_default())?,
+        interleave: args.interleave,
+    };
+    let options = FuseOptions { sources, recipe, expect: args.expect.as_deref().map(map::parse_map).transpose()? };
+    match (args.propose, args.output.filter(|_| !args.dry_run)) {
+        (Some(count), _) => Output::of(&workflow::propose(repo, &options, count.get())?),
+        (None, Some(output)) => Output::of(&workflow::fuse(repo, &options, &args.build.delivery(repo, &output)?)?),
+        (None, None) => Output::of(&workflow::plan_fuse(repo, &options)?),
+    }
+}

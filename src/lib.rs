@@ -1,0 +1,34 @@
+//! Version control for model builds.
+//!
+//! scruple stores models in a git repository, derives new ones, checks them, and answers from
+//! history alone where a file came from and whether it is really better. [`repo::Repo`] keeps
+//! files, [`workflow`] runs operations on them, and [`tensor::ops`] is the arithmetic beneath.
+//! `docs/architecture.md` gives the whole picture.
+
+pub mod arch;
+pub mod cli;
+pub mod convert;
+pub mod diff;
+mod error;
+pub mod eval;
+pub mod format;
+pub mod hub;
+pub mod merge;
+mod parallel;
+pub mod progress;
+pub mod quantize;
+pub mod random;
+pub mod record;
+pub mod repo;
+mod report;
+pub mod runtime;
+pub mod stitch;
+pub mod store;
+pub mod tensor;
+mod text;
+pub mod verdict;
+pub mod verify;
+pub mod workflow;
+
+use error::IoContext;
+pub use error::{Error, Fault, Result};

@@ -1,0 +1,138 @@
+//! What git's history says about sidecars and records: when, by whom, and at which path.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use super::git::fields;
+use super::path::{RECORDS_FOLDER, SIDECAR_SUFFIX};
+use super::snapshot::parse_sidecar;
+use super::{Repo, RepoPath};
+use crate::Result;
+use crate::record::Record;
+
+/// A path whose artifact a commit changed.
+pub struct Edit {
+    pub path: RepoPath,
+    pub before: Option<Arc<Record>>,
+    pub after: Option<Arc<Record>>,
+}
+
+pub struct LogEntry {
+    pub commit: String,
+    pub author: String,
+    pub date: String,
+    pub subject: String,
+    pub edits: Vec<Edit>,
+    pub findings: Vec<Arc<Record>>,
+}
+
+impl Repo {
+    /// Newest first. History may hold files that were broken and mended, so those are passed over.
+    fn walk(&self, selection: &[&str], pathspecs: &[&str]) -> Result<Vec<LogEntry>> {
+        if self.git.commit_id("HEAD")?.is_none() && !selection.contains(&"--all") {
+            return Ok(Vec::new());
+        }
+        let format = "--format=%x01%H%x00%an%x00%aI%x00%s";
+        let options = [
+            "log",
+            "-z",
+            "--raw",
+            "--root",
+            "--no-abbrev",
+            "--no-renames",
+            "--no-follow",
+            "--no-show-signature",
+            "--no-color",
+            format,
+        ];
+        let output = self.git.run(&[&options[..], selection, &["--"], pathspecs].concat())?;
+
+        let (mut entries, mut files) = (Vec::new(), Vec::new());
+        let mut fields = fields(&output).map(|field| field.trim_start_matches('\n'));
+        while let Some(field) = fields.next() {
+            if let Some(commit) = field.strip_prefix('\u{1}') {
+                let [author, date, subject] = [(); 3].map(|()| fields.next().unwrap_or_default().to_owned());
+                entries.push(LogEntry {
+                    commit: commit.into(),
+                    author,
+                    date,
+                    subject,
+                    edits: Vec::new(),
+                    findings: Vec::new(),
+                });
+            } else if let [_, _, before, after, _] = field.split(' ').collect::<Vec<_>>()[..] {
+                files.push((entries.len() - 1, fields.next().unwrap_or_default(), [before, after]));
+            }
+        }
+        let mut blobs = self.git.blobs(&files.iter().flat_map(|(_, _, ids)| *ids).collect::<Vec<_>>())?.into_iter();
+        for (entry, name, _) in files {
+            let [before, after] = [(); 2].map(|()| blobs.next().unwrap_or_default());
+            if let Some(path) = RepoPath::of_sidecar(name) {
+                let [before, after] = [before, after].map(|bytes| parse_sidecar(bytes, name).ok().flatten());
+                entries[entry].edits.extend((before.is_some() || after.is_some()).then_some(Edit {
+                    path,
+                    before,
+                    after,
+                }));
+            } else if before.is_empty() {
+                entries[entry]
+                    .findings
+                    .extend(Record::parse(after, name).ok().filter(|record| record.artifact().is_none()).map(Arc::new));
+            }
+        }
+        Ok(entries)
+    }
+
+    /// The commits on this branch that changed an artifact or added a finding. With a path, only
+    /// those that concern it, under its earlier names too.
+    pub fn log(&self, path: Option<RepoPath>, limit: Option<usize>) -> Result<Vec<LogEntry>> {
+        let count = limit.filter(|_| path.is_none()).map(|limit| format!("--max-count={limit}"));
+        let mut entries =
+            self.walk(&Vec::from_iter(count.as_deref()), &[&format!("*{SIDECAR_SUFFIX}"), RECORDS_FOLDER])?;
+        if let Some(mut path) = path {
+            let mut versions = HashSet::new();
+            for entry in &mut entries {
+                let created = entry
+                    .edits
+                    .iter()
+                    .find(|edit| edit.path == path && edit.before.is_none())
+                    .and_then(|edit| edit.after.as_ref());
+                let is_origin = |edit: &&Edit| {
+                    edit.after.is_none()
+                        && edit.before.as_ref().map(|record| record.id()) == created.map(|record| record.id())
+                };
+                let earlier = entry.edits.iter().find(is_origin).map_or(path.clone(), |edit| edit.path.clone());
+                entry.edits.retain(|edit| edit.path == path || edit.path == earlier);
+                versions.extend(entry.edits.iter().flat_map(|edit| &edit.after).map(|record| record.about()));
+                path = earlier;
+            }
+            let concerns = |finding: &Arc<Record>| {
+                finding
+                    .inputs
+                    .iter()
+                    .any(|input| input.role == crate::record::Role::Subject && versions.contains(&input.id))
+            };
+            entries.iter_mut().for_each(|entry| entry.findings.retain(concerns));
+        }
+        entries.retain(|entry| !entry.edits.is_empty() || !entry.findings.is_empty());
+        entries.truncate(limit.unwrap_or(usize::MAX));
+        Ok(entries)
+    }
+
+    /// Changes to sidecars on any branch, newest first.
+    pub(super) fn all_edits(&self) -> Result<Vec<LogEntry>> {
+        self.walk(&["--all"], &[&format!("*{SIDECAR_SUFFIX}")])
+    }
+
+    /// Every record that this path has had in any ref, reflog or stash.
+    pub(super) fn versions(&self, path: &RepoPath) -> Result<Vec<Arc<Record>>> {
+        let entries =
+            self.walk(&["--all", "--reflog", "--full-history", "-m"], &[&format!(":(literal){}", path.sidecar())])?;
+        Ok(entries
+            .into_iter()
+            .flat_map(|entry| entry.edits)
+            .flat_map(|edit| [edit.before, edit.after])
+            .flatten()
+            .collect())
+    }
+}

@@ -1,0 +1,307 @@
+//! Brings files under version control: `add`, `commit`, `import`, `mv` and `rm`.
+
+use std::sync::Arc;
+
+use serde::Serialize;
+use serde_json::json;
+
+use super::copy::{Copy, file_at};
+use super::git::fields;
+use super::{Change, Commit, CopyState, Outside, Overwrite, Reference, Repo, RepoPath, Stored};
+use crate::format::Model;
+use crate::record::*;
+use crate::store::{Known, durable};
+use crate::{Error, IoContext, Result, text};
+
+#[derive(Debug, Serialize)]
+pub struct Added {
+    pub path: RepoPath,
+    pub id: ArtifactId,
+    pub weights: Option<WeightsId>,
+    pub kind: Kind,
+    pub size: u64,
+    /// False if the path had this record already.
+    pub changed: bool,
+}
+
+impl Added {
+    pub fn new(path: &RepoPath, artifact: &Artifact, changed: bool) -> Self {
+        Self {
+            path: path.clone(),
+            id: artifact.id,
+            weights: artifact.weights,
+            kind: artifact.kind,
+            size: artifact.size(),
+            changed,
+        }
+    }
+}
+
+#[derive(Debug, Serialize)]
+pub struct Moved {
+    pub from: RepoPath,
+    pub to: RepoPath,
+}
+
+fn import_record(artifact: Artifact, origin: Option<&String>, parents: &[Input]) -> Record {
+    let parameters = origin.map_or(json!({}), |origin| json!({ "source": origin }));
+    Record::new(Statement {
+        operation: Operation::Import,
+        inputs: parents.into(),
+        parameters,
+        recipe: None,
+        result: Product::Artifact(artifact),
+    })
+}
+
+impl Repo {
+    /// Stores a copy, unpublished. With `previous`, files that are known to be unchanged are not read.
+    fn store_copy(&self, copy: &Copy, previous: Option<&Artifact>) -> Result<Artifact> {
+        self.with_cache(|cache| {
+            let recalled = Self::recall(copy.clone(), cache);
+            let unchanged =
+                previous.iter().flat_map(|previous| &previous.files).filter(|file| recalled.holds(&file.path, file.id));
+            let known: Known = unchanged.map(|file| (file.path.clone(), file.clone())).collect();
+            let may_remember = cache.outwait(copy.stamps.values()) && copy.root.starts_with(&self.root);
+            let artifact = self.store.put(&copy.files(), &known, &format!("Storing {}", copy.name), &*self.progress)?;
+            copy.require_unchanged()?;
+            for file in artifact.files.iter().filter(|file| may_remember && !known.contains_key(&file.path)) {
+                cache.remember(file_at(&copy.root, &file.path), copy.stamps[&file.path], file.id);
+            }
+            if artifact.kind.has_weights()
+                && let Err(error) = Model::open_if_any(copy.files())
+            {
+                self.progress.warn(&format!("{} is stored, but cannot be used as a model: {error}", copy.name));
+            }
+            Ok(artifact)
+        })
+    }
+
+    /// Gives a reference a record, storing it if it has none. `change` gets what must be written for that.
+    pub fn adopt(&mut self, reference: &Reference, change: &mut Change) -> Result<Stored> {
+        let Outside { copy, origin, path } = match reference {
+            Reference::Stored(stored) => return Ok(stored.clone()),
+            Reference::Outside(outside) => outside,
+        };
+        let artifact = self.store_copy(copy, None)?;
+        // Bytes that already have a history keep it.
+        let known = self.records()?.about(artifact.id).find(|record| record.artifact().is_some()).cloned();
+        let record = known.map_or_else(|| self.remember(import_record(artifact, origin.as_ref(), &[])), Ok)?;
+        match path {
+            Some(path) => change.sidecars.push((path.clone(), Some(record.clone()))),
+            None => change.records.push(record.clone()),
+        }
+        Ok(Stored { name: copy.name.clone(), record, path: path.clone() })
+    }
+
+    fn parents(&mut self, typed: &[String], change: &mut Change) -> Result<Vec<Input>> {
+        let references = typed.iter().map(|parent| self.resolve_parent(parent)).collect::<Result<Vec<_>>>()?;
+        references.iter().map(|parent| Ok(self.adopt(parent, change)?.as_input(Role::Parent))).collect()
+    }
+
+    /// A parent may be the version that the edited copy replaces, so its edits are no obstacle.
+    fn resolve_parent(&mut self, typed: &str) -> Result<Reference> {
+        if self.find(typed)?.is_some() { self.stored(typed).map(Reference::Stored) } else { self.resolve(typed) }
+    }
+
+    /// The record for bytes at a path: the one that it has or has had for them, or else a new one.
+    fn record_for(
+        &mut self,
+        path: &RepoPath,
+        artifact: Artifact,
+        origin: Option<&String>,
+        parents: &[Input],
+    ) -> Result<Arc<Record>> {
+        if let Some(current) = self.sidecar(path)?.filter(|_| parents.is_empty()) {
+            let earlier = if current.about() == artifact.id { vec![current] } else { self.versions(path)? };
+            let is_same = |record: &Arc<Record>| {
+                record.about() == artifact.id
+                    && (origin.is_none() || record.parameters["source"].as_str() == origin.map(String::as_str))
+            };
+            if let Some(record) = earlier.into_iter().find(is_same) {
+                return Ok(record);
+            }
+        }
+        Ok(Arc::new(import_record(artifact, origin, parents)))
+    }
+
+    fn track(&self, path: &RepoPath, record: Arc<Record>, change: &mut Change) -> Result<Added> {
+        let changed = self.sidecar(path)?.is_none_or(|current| current.id() != record.id());
+        let added = Added::new(path, record.artifact().expect("only artifacts are tracked"), changed);
+        change.sidecars.push((path.clone(), Some(record)));
+        Ok(added)
+    }
+
+    fn warn_if_git_tracks(&self, path: &RepoPath) -> Result<()> {
+        let listed = self.git.run(&["ls-files", "-z", "--", &format!(":(literal){path}")])?;
+        let files: Vec<_> = fields(&listed).filter(|file| !file.is_empty()).collect();
+        if !files.is_empty() {
+            self.progress.warn(&format!(
+                "git also tracks {}; run `git rm -r --cached {path}` to leave it to scruple",
+                text::some_of(&files)
+            ));
+        }
+        Ok(())
+    }
+
+    /// Stores the paths that `typed` names. With [`Commit::All`], every changed artifact too.
+    pub fn add(
+        &mut self,
+        typed: &[String],
+        parents: &[String],
+        commit: &Commit,
+    ) -> Result<(Vec<Added>, Option<String>)> {
+        let is_commit = matches!(commit, Commit::All(_));
+        if is_commit {
+            self.require_identity()?;
+        }
+        let mut named: Vec<(RepoPath, Copy)> = Vec::new();
+        for typed in typed {
+            let path = self.path(typed)?;
+            self.require_trackable(&path)?;
+            if let Some((other, _)) = named.iter().find(|(other, _)| other.contains(&path) || path.contains(other)) {
+                return Err(Error::input(format!("{path} overlaps {other}"))
+                    .hint("one artifact cannot lie inside another; name only one"));
+            }
+            if named.iter().all(|(other, _)| *other != path) {
+                named.push((path.clone(), self.scan(&path)?.require_present()?));
+            }
+        }
+        let mut change = Change::default();
+        let parents = self.parents(parents, &mut change)?;
+        let mut added = Vec::new();
+        for (path, copy) in &named {
+            // `add` reads every byte, so that adding an intact copy again repairs the store.
+            let previous = self.sidecar(path)?.filter(|_| is_commit);
+            let artifact = self.store_copy(copy, previous.as_ref().and_then(|record| record.artifact()))?;
+            let record = self.record_for(path, artifact, None, &parents)?;
+            added.push(self.track(path, record, &mut change)?);
+            self.warn_if_git_tracks(path)?;
+        }
+        if is_commit {
+            added.extend(self.add_changed(&mut change)?);
+        }
+        Ok((added, self.apply(change, commit)?))
+    }
+
+    fn add_changed(&mut self, change: &mut Change) -> Result<Vec<Added>> {
+        let mut sidecars = self.sidecars()?;
+        change.sidecars.iter().for_each(|(path, _)| _ = sidecars.remove(path));
+        let copies = self.with_cache(|cache| {
+            sidecars.keys().map(|path| Ok(Self::recall(self.scan(path)?, cache))).collect::<Result<Vec<_>>>()
+        })?;
+        let mut added = Vec::new();
+        for ((path, current), recalled) in sidecars.iter().zip(copies) {
+            let Some(previous) = current.artifact() else { continue };
+            // Without the cache's answer, storing is as quick a way as any to learn the id.
+            if (recalled.copy.is_absent() || recalled.id().is_some())
+                && self.state_of(path, previous, &recalled)? != CopyState::Modified
+            {
+                continue;
+            }
+            let artifact = self.store_copy(&recalled.copy, Some(previous))?;
+            if artifact.id != previous.id && !self.is_version(path, artifact.id)? {
+                added.push(self.track(path, Arc::new(import_record(artifact, None, &[])), change)?);
+            }
+        }
+        Ok(added)
+    }
+
+    /// Stores an outside path or Hub model at `path`, and checks it out there if `checkout` is set.
+    pub fn import(
+        &mut self,
+        source: &str,
+        path: &RepoPath,
+        parents: &[String],
+        commit: &Commit,
+        checkout: bool,
+    ) -> Result<(Added, Option<String>)> {
+        if !matches!(commit, Commit::No) {
+            self.require_identity()?;
+        }
+        self.require_trackable(path)?;
+        let destination = self.on_disk(path);
+        let located = self.locate(source);
+        if located != destination && (located.starts_with(&destination) || destination.starts_with(&located)) {
+            return Err(Error::input(format!("{source} and {path} lie inside each other"))
+                .hint("choose an output path beside the source"));
+        }
+        if located != destination {
+            self.require_free(path, None)?;
+        }
+        let mut change = Change::default();
+        let parents = self.parents(parents, &mut change)?;
+        let outside = self.outside(source)?;
+        let artifact = self.store_copy(&outside.copy, None)?;
+        let record = self.record_for(path, artifact, outside.origin.as_ref(), &parents)?;
+        let added = self.track(path, record.clone(), &mut change)?;
+        let commit = self.apply(change, commit)?;
+        self.deliver(&Stored { name: path.to_string(), record, path: Some(path.clone()) }, checkout)?;
+        Ok((added, commit))
+    }
+
+    /// Checks out a result that was just recorded, or leaves it in the store.
+    pub fn deliver(&mut self, result: &Stored, checkout: bool) -> Result<()> {
+        match &result.path {
+            Some(_) if checkout => self
+                .checkout(std::slice::from_ref(result), Overwrite::OnlySaved)
+                .map(drop)
+                .map_err(|error| error.within(format!("{} is stored and recorded, but not checked out", result.name))),
+            Some(path) => self.leave_in_store(path),
+            None => Ok(()),
+        }
+    }
+
+    /// Renames an artifact and its copy, and stages that. Its record and scores stay as they are.
+    pub fn rename(&mut self, from: &str, to: &str) -> Result<Moved> {
+        let from = self.path(from)?;
+        let record = self.tracked(&from)?.record;
+        let into_folder = to.ends_with('/') || self.locate(to).is_dir() && self.find(to)?.is_none();
+        let to = self.path(&if into_folder { format!("{to}/{}", from.split().1) } else { to.into() })?;
+        let (source, target) = (self.writable(from.as_str())?, self.writable(to.as_str())?);
+        if target.symlink_metadata().is_ok() || self.sidecar(&to)?.is_some() {
+            return Err(Error::input(format!("{to} exists already")).hint("choose another name, or remove that first"));
+        }
+        self.require_trackable(&to)?;
+        self.require_merged(&from)?;
+        let before = self.with_cache(|cache| Ok(Self::recall(self.scan(&from)?, cache)))?;
+        self.lock().and_then(|_lock| self.exclude([&to]))?;
+        if source.symlink_metadata().is_ok() {
+            durable::create_folder(target.parent().unwrap_or(&self.root))?;
+            std::fs::rename(&source, &target).cannot("move", &source)?;
+        }
+        self.apply(
+            Change { records: Vec::new(), sidecars: vec![(to.clone(), Some(record)), (from.clone(), None)] },
+            &Commit::No,
+        )?;
+        self.set_dropped(&to, self.dropped().contains(&from))?;
+        self.set_dropped(&from, false)?;
+
+        let after = self.scan(&to)?;
+        self.with_cache(|cache| {
+            let may_remember = cache.outwait(after.stamps.values());
+            for (file, stamp) in after.stamps.iter().filter(|(file, stamp)| {
+                may_remember && before.copy.stamps.get(*file).is_some_and(|earlier| stamp.is_renamed(earlier))
+            }) {
+                before.ids[file]
+                    .into_iter()
+                    .for_each(|id| cache.remember_unsynced(file_at(&after.root, file), *stamp, id));
+            }
+            Ok(Moved { from, to })
+        })
+    }
+
+    /// Stops tracking paths, and stages that. Their copies, records and stored bytes stay.
+    pub fn untrack(&mut self, typed: &[String]) -> Result<Vec<RepoPath>> {
+        let mut paths = typed.iter().map(|typed| self.path(typed)).collect::<Result<Vec<_>>>()?;
+        paths.sort();
+        paths.dedup();
+        paths.iter().try_for_each(|path| self.tracked(path).map(drop))?;
+        self.apply(
+            Change { records: Vec::new(), sidecars: paths.iter().map(|path| (path.clone(), None)).collect() },
+            &Commit::No,
+        )?;
+        paths.iter().try_for_each(|path| self.set_dropped(path, false))?;
+        Ok(paths)
+    }
+}

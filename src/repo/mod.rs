@@ -1,0 +1,140 @@
+//! A git work tree with sidecars, records and a store.
+//!
+//! Invariant: whatever a sidecar or record names is already durable in the store. A change
+//! publishes packs, then writes records, then sidecars, and only then asks git to commit.
+
+mod change;
+mod checkout;
+mod copy;
+mod git;
+mod history;
+mod ignore;
+mod inspect;
+mod keep;
+mod names;
+mod path;
+mod place;
+mod reference;
+mod snapshot;
+mod stat_cache;
+mod status;
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+pub use change::{Change, Commit};
+pub use checkout::{CheckedOut, Overwrite};
+pub use history::{Edit, LogEntry};
+pub use inspect::{Fsck, Space};
+pub use keep::{Added, Moved};
+pub use names::Names;
+pub use path::RepoPath;
+pub use reference::{Outside, Reference, Stored};
+pub use snapshot::Snapshot;
+pub use status::{CopyState, Status};
+
+use crate::progress::Progress;
+use crate::record::RecordSet;
+use crate::store::{Store, durable};
+use crate::{Error, IoContext, Result};
+use git::Git;
+
+pub struct Repo {
+    /// Where the user is, and so what their paths are relative to.
+    folder: PathBuf,
+    pub root: PathBuf,
+    git: Git,
+    /// State that belongs to this work tree alone.
+    private: PathBuf,
+    /// Git's common directory, which all work trees share.
+    common: PathBuf,
+    pub store: Arc<Store>,
+    pub progress: Arc<dyn Progress>,
+    /// The work tree's records, and those of any revision that a reference has named.
+    records: Option<RecordSet>,
+}
+
+#[derive(Debug, serde::Serialize)]
+pub struct Initialized {
+    pub root: PathBuf,
+    pub created: bool,
+    pub commit: Option<String>,
+}
+
+impl Repo {
+    /// Opens the repository that `folder` is in.
+    pub fn open(folder: &Path, progress: Arc<dyn Progress>) -> Result<Self> {
+        let folder = folder.canonicalize().cannot("open", folder)?;
+        let found = Git::at(&folder).output(&[
+            "rev-parse",
+            "--path-format=absolute",
+            "--show-toplevel",
+            "--git-dir",
+            "--git-common-dir",
+        ])?;
+        let paths = String::from_utf8_lossy(&found.stdout).lines().map(PathBuf::from).collect::<Vec<_>>();
+        let (true, Ok([root, git_dir, common])) = (found.status.success(), <[_; 3]>::try_from(paths)) else {
+            return Err(Error::input(format!("{} is not in a git work tree", folder.display()))
+                .cause(String::from_utf8_lossy(&found.stderr).trim().trim_start_matches("fatal: "))
+                .hint("run `scruple init` to start one here"));
+        };
+        let store = Store::open(&common.join("scruple"));
+        Ok(Self {
+            folder,
+            git: Git::at(&root),
+            root,
+            private: git_dir.join("scruple"),
+            common,
+            store,
+            progress,
+            records: None,
+        })
+    }
+
+    /// Sets up the repository that `folder` is in. If there is none, or `own` is set, it starts one there.
+    pub fn init(folder: &Path, own: bool, progress: Arc<dyn Progress>) -> Result<Initialized> {
+        durable::create_folder(&std::path::absolute(folder).cannot("open", folder)?)?;
+        let created = Self::open(folder, progress.clone()).ok().is_none_or(|repo| own && repo.root != repo.folder);
+        if created {
+            let git = Git::at(folder);
+            let branch = git.ask(&["config", "init.defaultBranch"])?.unwrap_or("main".into());
+            git.run(&["init", "--quiet", &format!("--initial-branch={branch}")])?;
+        }
+        let mut repo = Self::open(folder, progress)?;
+        let commit = match repo.require_identity() {
+            Ok(()) => Commit::Own("Set up scruple".into()),
+            Err(error) => {
+                repo.progress.warn(&format!("nothing can be committed yet: {}", error.hint.unwrap_or(error.message)));
+                Commit::No
+            }
+        };
+        let commit = repo.apply(Change::default(), &commit)?;
+        Ok(Initialized { root: repo.root, created, commit })
+    }
+
+    /// Checked before any work, so that a long build does not end in this error.
+    pub fn require_identity(&self) -> Result<()> {
+        for role in ["GIT_AUTHOR_IDENT", "GIT_COMMITTER_IDENT"] {
+            if self.git.ask(&["var", role])?.is_none() {
+                return Err(Error::environment("git does not know who you are, so it cannot commit")
+                    .hint("run `git config --global user.name NAME` and `git config --global user.email ADDRESS`"));
+            }
+        }
+        Ok(())
+    }
+
+    /// A value from git's configuration, which unlike a tracked file never comes with a clone.
+    pub fn setting(&self, key: &str) -> Result<Option<String>> {
+        Ok(self.git.ask(&["config", "--get", key])?.filter(|value| !value.is_empty()))
+    }
+
+    /// Runs git in the work tree.
+    pub fn git(&self, args: &[&str]) -> Result<()> {
+        self.git.run(args).map(drop)
+    }
+
+    /// A temporary folder on the store's disk.
+    pub fn scratch(&self) -> Result<durable::Scratch> {
+        durable::Scratch::within(&self.common.join("scruple/tmp"))
+    }
+}

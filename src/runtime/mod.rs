@@ -1,0 +1,21 @@
+//! Runs models: a tokenizer, and one decoder for every architecture in the table.
+
+mod attention;
+mod decoder;
+mod delta_net;
+mod layers;
+mod ops;
+mod tokenizer;
+pub mod vocabulary;
+
+pub use decoder::{Decoder, Request, States};
+pub use tokenizer::Tokenizer;
+
+/// Names the forward pass in a score's protocol. Raise it when results change beyond rounding.
+pub const VERSION: &str = "scruple-f32/1";
+
+impl From<candle_core::Error> for crate::Error {
+    fn from(error: candle_core::Error) -> Self {
+        Self::input("the forward pass failed").cause(error)
+    }
+}

@@ -1,0 +1,106 @@
+//! A model's own tokenizer, from a checkpoint's `tokenizer.json` or a GGUF file's vocabulary.
+
+use serde_json::Value;
+use tokenizers::{NormalizedString, Normalizer};
+
+use super::vocabulary;
+use crate::format::{Description, Model};
+use crate::{Error, Result};
+
+pub struct Tokenizer {
+    inner: tokenizers::Tokenizer,
+    /// The token that starts every sequence, for models that expect one.
+    pub bos: Option<u32>,
+    name: String,
+}
+
+impl Tokenizer {
+    pub const FILE: &str = "tokenizer.json";
+    pub const CONFIG_FILE: &str = "tokenizer_config.json";
+
+    pub fn open(model: &Model) -> Result<Self> {
+        let unusable = |why: String| Error::input(format!("cannot load the tokenizer of {}", model.name())).cause(why);
+        let (json, bos) = match &model.description {
+            Description::Gguf(metadata) => {
+                vocabulary::from_gguf(metadata).map(|(json, bos)| (json.to_string(), bos)).map_err(unusable)?
+            }
+            Description::Config(_) => {
+                let absent = || {
+                    unusable(format!("it has no {}", Self::FILE))
+                        .hint("load the tokenizer with transformers and call save_pretrained, which writes that file")
+                };
+                (model.files.text(Self::FILE)?.ok_or_else(absent)?, None)
+            }
+        };
+        let mut inner = tokenizers::Tokenizer::from_bytes(json).map_err(|error| unusable(error.to_string()))?;
+        inner.with_padding(None).with_truncation(None).map_err(|error| unusable(error.to_string()))?;
+        // Text that spells a control token is still just text, as it is for llama-perplexity.
+        inner.set_encode_special_tokens(true);
+        let mut tokenizer = Self { inner, bos, name: model.name().into() };
+        if !model.is_gguf() {
+            tokenizer.bos = tokenizer.checkpoint_bos(&model.files.json(Self::CONFIG_FILE)?.unwrap_or_default())?;
+        }
+        Ok(tokenizer)
+    }
+
+    fn failed(&self, error: tokenizers::Error) -> Error {
+        Error::input(format!("the tokenizer of {} failed", self.name)).cause(error)
+    }
+
+    /// The post-processor decides; `tokenizer_config.json` speaks only where it adds nothing.
+    fn checkpoint_bos(&self, config: &Value) -> Result<Option<u32>> {
+        let wrapped = self.inner.encode_fast("a", true).map_err(|error| self.failed(error))?;
+        Ok(match wrapped.get_special_tokens_mask().first() {
+            Some(1) => wrapped.get_ids().first().copied(),
+            _ if config["add_bos_token"] == true => self.named_token(config, "bos"),
+            _ => None,
+        })
+    }
+
+    /// The id of a token that `tokenizer_config.json` names, such as `bos` or `pad`.
+    pub fn named_token(&self, config: &Value, role: &str) -> Option<u32> {
+        let token = &config[format!("{role}_token")];
+        self.inner.token_to_id(token.as_str().or(token["content"].as_str())?)
+    }
+
+    /// Tokenizes without adding BOS.
+    pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
+        Ok(self.inner.encode_fast(text, false).map_err(|error| self.failed(error))?.get_ids().to_vec())
+    }
+
+    pub fn decode(&self, tokens: &[u32]) -> Result<String> {
+        self.inner.decode(tokens, false).map_err(|error| self.failed(error))
+    }
+
+    /// The text as the tokenizer declares that it will see it: lower-cased or composed, say.
+    pub fn normalize(&self, text: &str) -> Result<String> {
+        let mut normalized = NormalizedString::from(text);
+        if let Some(normalizer) = self.inner.get_normalizer() {
+            normalizer.normalize(&mut normalized).map_err(|error| self.failed(error))?;
+        }
+        Ok(normalized.get().into())
+    }
+
+    /// Whether the tokenizer works on bytes or falls back to them, and so should lose no text.
+    pub fn is_lossless(&self) -> bool {
+        let decoder = serde_json::to_string(&self.inner.get_decoder()).unwrap_or_default();
+        decoder.contains("\"ByteLevel\"") || decoder.contains("\"ByteFallback\"")
+    }
+
+    /// Like [`Tokenizer::vocabulary`], and for a GGUF file whatever its tokenizer model.
+    pub fn tokens_of(model: &Model) -> Result<Vec<(u32, String)>> {
+        Ok(match &model.description {
+            Description::Gguf(metadata) => {
+                (0..).zip(vocabulary::texts(metadata, vocabulary::TOKENS).into_iter().map(String::from)).collect()
+            }
+            Description::Config(_) => Self::open(model)?.vocabulary(),
+        })
+    }
+
+    /// Every token with its id, in id order.
+    pub fn vocabulary(&self) -> Vec<(u32, String)> {
+        let mut tokens: Vec<_> = self.inner.get_vocab(true).into_iter().map(|(token, id)| (id, token)).collect();
+        tokens.sort_unstable();
+        tokens
+    }
+}

@@ -1,0 +1,248 @@
+//! The one path that every artifact-making operation takes.
+
+use std::sync::Arc;
+
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use super::Recording;
+use super::verification::{self, Repeat, Verified};
+use crate::format::output::Build;
+use crate::format::{Files, Model};
+use crate::record::*;
+use crate::repo::{Change, Reference, Repo, RepoPath, Stored};
+use crate::stitch::{self, fuse, graft};
+use crate::store::Known;
+use crate::{Error, Result, convert, merge, quantize, verify};
+
+/// An operation with all its parameters. A record holds enough to get it back.
+#[derive(Clone)]
+pub enum Make {
+    Merge(merge::Recipe),
+    Fuse(fuse::Recipe),
+    Graft,
+    Convert(convert::Options),
+    Quantize(quantize::Options),
+}
+
+impl Make {
+    /// The operation, the version of its algorithm, and its parameters.
+    fn identity(&self) -> (Operation, u32, Value) {
+        match self {
+            Self::Merge(recipe) => (Operation::Merge, merge::VERSION, to_json(recipe)),
+            Self::Fuse(recipe) => (Operation::Fuse, stitch::VERSION, to_json(recipe)),
+            Self::Graft => (Operation::Graft, stitch::VERSION, json!({})),
+            Self::Convert(options) => (Operation::Convert, convert::VERSION, to_json(options)),
+            // Quantizing a checkpoint converts it on the way.
+            Self::Quantize(options) => {
+                (Operation::Quantize, quantize::VERSION << 16 | convert::VERSION, to_json(options))
+            }
+        }
+    }
+
+    /// `None` if the record's artifact was not built by scruple.
+    pub fn of(record: &Record) -> Result<Option<Self>> {
+        let parameters = record.parameters.clone();
+        let make = match record.operation {
+            Operation::Merge => serde_json::from_value(parameters).map(Self::Merge),
+            Operation::Fuse => serde_json::from_value(parameters).map(Self::Fuse),
+            Operation::Graft => Ok(Self::Graft),
+            Operation::Convert => serde_json::from_value(parameters).map(Self::Convert),
+            Operation::Quantize => serde_json::from_value(parameters).map(Self::Quantize),
+            _ => return Ok(None),
+        };
+        make.map(Some).map_err(|error| {
+            Error::input(format!("record {} has parameters that cannot be used", record.id().short())).cause(error)
+        })
+    }
+
+    pub fn plan(&self, inputs: &[Files]) -> Result<Box<dyn Build>> {
+        let models = || inputs.iter().cloned().map(Model::open).collect::<Result<Vec<_>>>();
+        let only = || models()?.pop().ok_or_else(|| Error::input("the operation has no input"));
+        Ok(match self {
+            Self::Merge(recipe) => Box::new(merge::Merge::plan(recipe, inputs)?),
+            Self::Fuse(recipe) => Box::new(fuse::Fusion::plan(recipe, &models()?)?),
+            Self::Graft => Box::new(graft::plan(&models()?)?),
+            Self::Convert(options) => Box::new(convert::plan(&only()?, *options)?),
+            Self::Quantize(options) => {
+                let mut model = only()?;
+                if !model.is_gguf() {
+                    model = convert::plan(&model, convert::Options::default())?.into_model()?;
+                }
+                Box::new(quantize::plan(&model, *options)?)
+            }
+        })
+    }
+}
+
+/// The operation behind a record, planned on its stored inputs. `None` if scruple did not build it.
+pub fn replan(repo: &mut Repo, record: &Record) -> Result<Option<Box<dyn Build>>> {
+    let Some(make) = Make::of(record)? else { return Ok(None) };
+    make.plan(&input_files(repo, record, Role::Source)?).map(Some)
+}
+
+pub fn input_files(repo: &mut Repo, record: &Record, role: Role) -> Result<Vec<Files>> {
+    let (store, records) = (repo.store.clone(), repo.records()?);
+    let open = |input: &Input| {
+        let name = format!("its source {}", input.id.short());
+        let artifact = records.get(input.record).and_then(|record| record.artifact());
+        store.files(
+            artifact
+                .ok_or_else(|| Error::input(format!("the record of {name} is missing")).hint("run `scruple fsck`"))?,
+            &name,
+        )
+    };
+    record.inputs.iter().filter(|input| input.role == role).map(open).collect()
+}
+
+pub enum StageInput {
+    Given(Reference),
+    /// The output of an earlier stage.
+    Earlier(usize),
+}
+
+/// One operation of a chain. Only the last one's output gets a path.
+pub struct Stage {
+    pub make: Make,
+    pub inputs: Vec<StageInput>,
+    /// What messages call its output.
+    pub name: String,
+}
+
+/// Where a result goes, and what happens to it on the way.
+pub struct Delivery {
+    pub path: RepoPath,
+    pub recording: Recording,
+    pub checkout: bool,
+    /// `None` skips verification.
+    pub verify: Option<verify::Settings>,
+}
+
+impl Delivery {
+    /// Checked before any input is downloaded or read.
+    pub(super) fn check(&self, repo: &mut Repo) -> Result<()> {
+        self.recording.check(repo)?;
+        repo.require_free(&self.path, None)
+    }
+}
+
+#[derive(Debug, Serialize)]
+pub struct Made {
+    pub path: RepoPath,
+    pub id: ArtifactId,
+    pub weights: Option<WeightsId>,
+    pub record: RecordId,
+    pub operation: Operation,
+    pub size: u64,
+    /// Whether the store had the result already.
+    pub reused: bool,
+    /// Whether it failed verification, and so was neither stored nor put at the path.
+    pub discarded: bool,
+    pub verification: Option<Verified>,
+    pub commit: Option<String>,
+}
+
+/// Plans every stage, the later ones on outputs that have not been computed, and returns the
+/// inputs of each. This finds whatever can be refused before anything is stored.
+pub fn rehearse(repo: &Repo, stages: &[Stage]) -> Result<Vec<(Vec<Files>, Box<dyn Build>)>> {
+    let mut planned: Vec<(Vec<Files>, Box<dyn Build>)> = Vec::new();
+    for stage in stages {
+        let open = |input: &StageInput| match input {
+            StageInput::Given(reference) => repo.files(reference),
+            StageInput::Earlier(index) => {
+                Ok(Files { name: stages[*index].name.clone(), ..planned[*index].1.output()? })
+            }
+        };
+        let inputs = stage.inputs.iter().map(open).collect::<Result<Vec<_>>>()?;
+        let build = stage.make.plan(&inputs)?;
+        build.warnings().iter().for_each(|warning| repo.progress.warn(warning));
+        planned.push((inputs, build));
+    }
+    Ok(planned)
+}
+
+/// The artifact that this recipe gave before, if its bytes can still be had.
+fn built_before(repo: &mut Repo, recipe: RecipeId) -> Result<Option<Artifact>> {
+    let earlier: Vec<_> = repo.records()?.with_recipe(recipe).filter_map(|record| record.artifact().cloned()).collect();
+    for artifact in earlier {
+        if repo.store.has(&artifact)? {
+            return Ok(Some(artifact));
+        }
+    }
+    Ok(None)
+}
+
+pub fn make(repo: &mut Repo, stages: &[Stage], delivery: &Delivery, message: String) -> Result<Made> {
+    let planned = rehearse(repo, stages)?;
+    let mut change = Change::default();
+    let mut outputs: Vec<(Stored, Box<dyn Build>, bool)> = Vec::new();
+    for (stage, (_, rehearsed)) in stages.iter().zip(planned) {
+        let adopt = |input: &StageInput| match input {
+            StageInput::Given(reference) => repo.adopt(reference, &mut change),
+            StageInput::Earlier(index) => Ok(outputs[*index].0.clone()),
+        };
+        let sources = stage.inputs.iter().map(adopt).collect::<Result<Vec<_>>>()?;
+        // The output must come from the very bytes that its record names.
+        let build = if stage.inputs.iter().all(|input| matches!(input, StageInput::Given(Reference::Stored(_)))) {
+            rehearsed
+        } else {
+            stage.make.plan(
+                &sources
+                    .iter()
+                    .map(|source| repo.store.files(source.artifact(), &source.name))
+                    .collect::<Result<Vec<_>>>()?,
+            )?
+        };
+        let (operation, version, parameters) = stage.make.identity();
+        let inputs: Vec<_> = sources.iter().map(|source| source.as_input(Role::Source)).collect();
+        let recipe = recipe_id(operation, version, &parameters, &inputs);
+        let earlier = built_before(repo, recipe)?;
+        let reused = earlier.is_some();
+        let label = format!("Building {}", stage.name);
+        let artifact =
+            earlier.map_or_else(|| repo.store.put(&build.output()?, &Known::new(), &label, &*repo.progress), Ok)?;
+        let statement =
+            Statement { operation, inputs, parameters, recipe: Some(recipe), result: Product::Artifact(artifact) };
+        outputs.push((
+            Stored { name: stage.name.clone(), record: repo.remember(Record::new(statement))?, path: None },
+            build,
+            reused,
+        ));
+    }
+    let (mut result, build, reused) = outputs.pop().expect("a chain has a stage");
+    result.path = Some(delivery.path.clone());
+
+    let provenance = || verify::Provenance::Declared(build.declared());
+    let checked = delivery
+        .verify
+        .map(|settings| verification::run(repo, &result, provenance(), settings, Repeat::IfNeeded))
+        .transpose()?;
+    let discarded = checked.as_ref().is_some_and(|(_, verified)| verified.outcome == Outcome::Fail);
+    let (finding, verification): (Option<Arc<Record>>, _) = checked.unzip();
+    change.records.extend(finding);
+    if !discarded {
+        change.sidecars.retain(|(path, _)| *path != delivery.path);
+        change.sidecars.push((delivery.path.clone(), Some(result.record.clone())));
+    } else if !reused {
+        repo.store.discard_latest()?;
+    }
+    let message = if discarded { format!("{message} (failed verification; discarded)") } else { message };
+    let commit = delivery.recording.apply(repo, change, message)?;
+    match &verification {
+        Some(verified) if discarded => verification::notify(repo, verified)?,
+        _ => repo.deliver(&result, delivery.checkout)?,
+    }
+    let (artifact, record) = (result.artifact(), &result.record);
+    Ok(Made {
+        path: delivery.path.clone(),
+        id: artifact.id,
+        weights: artifact.weights,
+        record: record.id(),
+        operation: record.operation,
+        size: artifact.size(),
+        reused,
+        discarded,
+        verification,
+        commit,
+    })
+}

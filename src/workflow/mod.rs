@@ -1,0 +1,48 @@
+//! Runs operations against a repository: resolve, look up the recipe, run, store, record, commit.
+//!
+//! Invariant: nothing in the repository changes until a command has its whole result, so bad
+//! input at any step leaves it as it was.
+
+mod building;
+mod golden;
+mod lineage;
+mod make;
+mod other_runtime;
+mod scoring;
+mod verdicts;
+mod verification;
+
+pub use building::{
+    FuseOptions, Fused, MergePlan, Proposal, convert, fuse, graft, merge, plan_fuse, plan_merge, propose, quantize,
+};
+pub use golden::{GoldenCheck, GoldenChecks, add_golden, check_goldens, regenerate_golden};
+pub use lineage::{Lineage, Log, Shown, Summary, Trace, graph, log, show, trace};
+pub use make::{Delivery, Made};
+pub use scoring::{BatteryAdded, EvalOptions, Evaluated, Reference as KldReference, add_battery, eval};
+pub use verdicts::{Dueled, Gate, duel, gate, ledger};
+pub use verification::{Reviewed, Verified, review, verify};
+
+use crate::Result;
+use crate::repo::{Change, Commit, Repo};
+
+/// Whether a command commits its records or only stages them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Recording {
+    Commit,
+    Stage,
+}
+
+impl Recording {
+    /// Refuses now what would otherwise fail after the work is done.
+    fn check(self, repo: &Repo) -> Result<()> {
+        if self == Self::Commit { repo.require_identity() } else { Ok(()) }
+    }
+
+    pub fn with_message(self, message: String) -> Commit {
+        if self == Self::Commit { Commit::Own(message) } else { Commit::No }
+    }
+
+    fn apply(self, repo: &mut Repo, change: Change, message: String) -> Result<Option<String>> {
+        repo.apply(change, &self.with_message(message))
+    }
+}
