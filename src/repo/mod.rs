@@ -94,7 +94,11 @@ impl Repo {
     /// Sets up the repository that `folder` is in. If there is none, or `own` is set, it starts one there.
     pub fn init(folder: &Path, own: bool, progress: Arc<dyn Progress>) -> Result<Initialized> {
         durable::create_folder(&std::path::absolute(folder).cannot("open", folder)?)?;
-        let created = Self::open(folder, progress.clone()).ok().is_none_or(|repo| own && repo.root != repo.folder);
+        // A folder that the repository around it ignores, as one of dotfiles does, is no part of that.
+        let is_ignored = || Git::at(folder).ask(&["check-ignore", "."]).is_ok_and(|rule| rule.is_some());
+        let created = Self::open(folder, progress.clone())
+            .ok()
+            .is_none_or(|repo| repo.root != repo.folder && (own || is_ignored()));
         if created {
             let git = Git::at(folder);
             let branch = git.ask(&["config", "init.defaultBranch"])?.unwrap_or("main".into());

@@ -83,8 +83,9 @@ impl Store {
             }
         }
 
-        let batch = Batch::new(&self.root.join("tmp"))?;
-        let task = Task::begin(progress, label, unread.iter().map(|(blob, _)| blob.size()).sum(), Unit::Bytes);
+        let bytes = unread.iter().map(|(blob, _)| blob.size()).sum();
+        let batch = Batch::new(&self.root.join("tmp"), bytes)?;
+        let task = Task::begin(progress, label, bytes, Unit::Bytes);
         let mut digests = vec![sha2::Sha256::new(); unread.len()];
         let keep = |block, bytes: &[u8], content| self.keep(&batch, block, bytes, content);
         let lists = scan(&unread, &task, keep, |file, bytes| digests[file].update(bytes))?;
