@@ -66,11 +66,11 @@ impl Error {
         let message = format!("cannot {verb} {}", path.display());
         match source.kind() {
             NotFound | IsADirectory | NotADirectory | InvalidFilename => Self::input(message).hint("check the path"),
-            StorageFull | QuotaExceeded => {
+            StorageFull | QuotaExceeded | FileTooLarge => {
                 Self::environment(message).hint("free some space there, then run the command again")
             }
             PermissionDenied => Self::environment(message).hint("check its permissions"),
-            _ => Self::environment(message),
+            _ => Self::environment(message).hint("check the disk, then run the command again"),
         }
         .cause(source)
     }

@@ -1,5 +1,7 @@
 //! A counter-based generator: draw `n` of a stream needs none of the draws before it.
 
+use sha2::{Digest, Sha256};
+
 use crate::tensor::simd::vectorized;
 
 /// SplitMix64 (Steele, Lea and Flood, 2014), addressed by position.
@@ -12,8 +14,8 @@ pub struct Stream {
 impl Stream {
     /// Streams with different seeds or labels are independent.
     pub fn new(seed: u64, label: &str) -> Self {
-        let hash = blake3::Hasher::new().update(&seed.to_le_bytes()).update(label.as_bytes()).finalize();
-        let key = u64::from_le_bytes(hash.as_bytes().as_chunks().0[0]);
+        let hash = Sha256::new_with_prefix(seed.to_le_bytes()).chain_update(label).finalize();
+        let key = u64::from_le_bytes(hash.as_chunks().0[0]);
         Self { key, position: 0 }
     }
 

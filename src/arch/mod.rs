@@ -83,9 +83,9 @@ impl Network {
         };
         let mut faults: Vec<_> = self.slots.iter().filter_map(fault).collect();
         // Layers past the configured count would be dropped without a word when the model loads.
-        let stack = self.slots.iter().find_map(|slot| Some(crate::format::layer_of(self.name_of(slot))?.0));
+        let stack = self.slots.iter().find_map(|slot| Some(crate::tensor::layer_of(self.name_of(slot))?.0));
         faults.extend(self.extras().filter_map(|name| {
-            let (prefix, layer, _) = crate::format::layer_of(name)?;
+            let (prefix, layer, _) = crate::tensor::layer_of(name)?;
             (Some(prefix) == stack && layer >= self.hyper.layers())
                 .then(|| format!("{name} is beyond the {} configured layers", self.hyper.layers()))
         }));

@@ -8,10 +8,10 @@ use serde::Serialize;
 use super::{Diff, Status};
 use crate::Result;
 use crate::arch::comparable;
-use crate::format::{Model, Tensor, layer_of};
+use crate::format::{Model, Tensor};
 use crate::parallel::{reduce_spans, spans};
 use crate::progress::{Progress, Task, Unit};
-use crate::tensor::{BLOCK_ELEMENTS, Dtype, STRIP_ELEMENTS, reduce};
+use crate::tensor::{BLOCK_ELEMENTS, Dtype, STRIP_ELEMENTS, layer_of, reduce};
 
 /// Figures are null where they are undefined, as the cosine of a tensor of zeros is.
 #[derive(Clone, Copy, Debug, Serialize)]

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::ops::Range;
 
-use super::{Blob, gguf, safetensors};
+use super::{Blob, gguf, safetensors, torch};
 use crate::tensor::Dtype;
 use crate::{Error, Result, text};
 
@@ -46,6 +46,8 @@ impl Placed {
 pub enum Container {
     Safetensors,
     Gguf(gguf::Metadata),
+    /// A PyTorch file. Its tensors may share or stride over what the layout lists.
+    Torch(Vec<torch::View>),
     /// A tensor format in a version or with a type that scruple does not know, and why.
     Unsupported(String),
     Other,
@@ -85,9 +87,11 @@ impl Layout {
         let name = blob.name();
         let start = blob.read_vec(0, blob.size().min(64) as usize)?;
         text::refuse_lfs_pointer(&start, blob.size(), name)?;
-        let named = ["safetensors", "gguf"].into_iter().find(|extension| text::has_extension(name, extension));
+        let named = Self::format_named_by(name);
         let parsed = if start.starts_with(gguf::MAGIC) {
             gguf::parse(blob)
+        } else if torch::has_magic(&start) {
+            torch::parse(blob)
         } else if start.get(8) == Some(&b'{') {
             safetensors::parse(blob)
         } else if blob.size() == 0 {
@@ -107,6 +111,17 @@ impl Layout {
                     .hint("download or save it again; if it is still being written, wait for that to finish"))
             }
         }
+    }
+
+    /// The format that a file of this name must be in, if any.
+    pub fn format_named_by(name: &str) -> Option<&'static str> {
+        let file = name.rsplit('/').next().unwrap_or(name);
+        let is_torch = text::has_extension(file, "bin")
+            && ["pytorch_model", "adapter_model"].iter().any(|stem| file.starts_with(stem));
+        ["safetensors", "gguf"]
+            .into_iter()
+            .find(|extension| text::has_extension(file, extension))
+            .or(is_torch.then_some("PyTorch"))
     }
 
     fn checked(mut self, size: u64) -> Parsed<Self> {

@@ -7,11 +7,12 @@ use std::sync::Arc;
 use rayon::prelude::*;
 use serde_json::Value;
 
-use super::safetensors::{INDEX_FILE, SINGLE_FILE};
-use super::{Blob, Container, Files, Layout, Placed, TensorInfo, gguf};
+use super::{Blob, Container, Files, Layout, Placed, TensorInfo, gguf, safetensors, torch};
 use crate::parallel::{reduce_spans, spans};
 use crate::tensor::{BLOCK_ELEMENTS, STRIP_ELEMENTS, reduce};
 use crate::{Error, Result, text};
+
+const TIED_HEAD: &str = "lm_head.weight";
 
 #[derive(Clone)]
 pub struct Tensor {
@@ -118,7 +119,7 @@ impl Model {
     pub fn open(files: Files) -> Result<Self> {
         Self::open_if_any(files.clone())?.ok_or_else(|| {
             Error::input(format!("{} is not a model", files.name))
-                .cause("it holds no safetensors or GGUF weights")
+                .cause("it holds no safetensors, PyTorch or GGUF weights")
                 .hint("name a checkpoint folder, a .safetensors file or a .gguf file")
         })
     }
@@ -126,11 +127,18 @@ impl Model {
     /// Like [`Model::open`], but an artifact without weights is no error.
     pub fn open_if_any(files: Files) -> Result<Option<Self>> {
         let mut metadata = None;
-        let mut tensors = Vec::new();
+        let (mut tensors, mut shares_head) = (Vec::new(), false);
         for blob in weight_files(&files)? {
             let layout = Layout::read(&**blob)?;
             match layout.container {
                 Container::Gguf(found) => _ = metadata.get_or_insert(found),
+                Container::Torch(views) => {
+                    shares_head |= views.iter().any(|view| view.is_alias && view.name() == TIED_HEAD);
+                    tensors.extend(views.into_iter().map(|view| view.open(blob.clone())));
+                    continue;
+                }
+                Container::Unsupported(_)
+                    if Layout::format_named_by(blob.name()).is_none() && !text::has_extension(blob.name(), "bin") => {}
                 Container::Unsupported(why) => {
                     return Err(Error::input(format!("cannot read the tensors of {}", blob.name()))
                         .cause(why)
@@ -149,6 +157,11 @@ impl Model {
             Some(metadata) => Description::Gguf(whole_gguf(&files, metadata, tensors.len())?),
             None => Description::Config(files.json("config.json")?.unwrap_or_default()),
         };
+        // PyTorch saves a tied head as a second name, where safetensors leaves it out.
+        if shares_head && matches!(&description, Description::Config(config) if config["tie_word_embeddings"] != false)
+        {
+            tensors.retain(|tensor| tensor.info.name != TIED_HEAD);
+        }
         Self::new(files, description, tensors).map(Some)
     }
 
@@ -221,24 +234,34 @@ impl Model {
 
 /// The files that transformers or llama.cpp would load.
 fn weight_files(files: &Files) -> Result<Vec<&Arc<dyn Blob>>> {
-    if let Some(only) = files.get("").or_else(|| files.get(SINGLE_FILE)) {
+    if let Some(only) = files.get("") {
         return Ok(vec![only]);
     }
-    if let Some(index) = files.json(INDEX_FILE)? {
+    for (single, index_file) in
+        [(safetensors::SINGLE_FILE, safetensors::INDEX_FILE), (torch::SINGLE_FILE, torch::INDEX_FILE)]
+    {
+        if let Some(only) = files.get(single) {
+            return Ok(vec![only]);
+        }
+        let Some(index) = files.json(index_file)? else { continue };
         let map = index["weight_map"].as_object().into_iter().flatten();
         let shards: BTreeSet<&str> = map.filter_map(|(_, shard)| shard.as_str()).collect();
         let missing = |shard| {
             Error::input(format!("{} lacks the shard {shard}", files.name))
-                .cause(format!("{INDEX_FILE} lists it"))
+                .cause(format!("{index_file} lists it"))
                 .hint("finish downloading or copying the model")
         };
         return shards.into_iter().map(|shard| files.get(shard).ok_or_else(|| missing(shard))).collect();
     }
-    let with_extension = |extension| -> Vec<_> {
+    let in_format = |format| -> Vec<_> {
         let at_top = files.entries.iter().filter(|(path, _)| !path.contains('/'));
-        at_top.filter(|(path, _)| text::has_extension(path, extension)).map(|(_, blob)| blob).collect()
+        at_top.filter(|(path, _)| Layout::format_named_by(path) == Some(format)).map(|(_, blob)| blob).collect()
     };
-    Ok(Some(with_extension("safetensors")).filter(|found| !found.is_empty()).unwrap_or_else(|| with_extension("gguf")))
+    Ok(["safetensors", "PyTorch", "gguf"]
+        .into_iter()
+        .map(in_format)
+        .find(|found| !found.is_empty())
+        .unwrap_or_default())
 }
 
 fn whole_gguf(files: &Files, metadata: gguf::Metadata, found: usize) -> Result<gguf::Metadata> {
@@ -249,20 +272,4 @@ fn whole_gguf(files: &Files, metadata: gguf::Metadata, found: usize) -> Result<g
         }
         _ => Ok(metadata),
     }
-}
-
-/// Splits a tensor name around its layer number, the first part that is all digits.
-pub fn layer_of(name: &str) -> Option<(&str, usize, &str)> {
-    let mut start = 0;
-    for part in name.split('.') {
-        let end = start + part.len();
-        if end < name.len()
-            && part.bytes().all(|byte| byte.is_ascii_digit())
-            && let Ok(layer) = part.parse()
-        {
-            return Some((&name[..start], layer, &name[end..]));
-        }
-        start = end + 1;
-    }
-    None
 }

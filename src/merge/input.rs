@@ -5,8 +5,8 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use serde_json::Value;
 
 use crate::arch::Network;
-use crate::format::{Description, Model, Tensor, layer_of};
-use crate::tensor::Dtype;
+use crate::format::{Description, Model, Tensor};
+use crate::tensor::{Dtype, layer_of};
 use crate::{Error, Result, text};
 
 /// Values that a model computes for itself, which some checkpoints save all the same.

@@ -6,8 +6,8 @@ use super::input::{Input, comes_first, main_stack};
 use super::job::{Job, Operand, Values};
 use super::methods::{Base, Method, Parameter};
 use super::recipe::{ModelRef, Module, Parameters, Recipe, Slice, Source};
-use crate::format::{TensorInfo, gguf, layer_of};
-use crate::tensor::{Dtype, shape_text};
+use crate::format::{TensorInfo, gguf};
+use crate::tensor::{Dtype, layer_of, shape_text};
 use crate::{Error, Result, text};
 
 const MODULES: [&str; 6] = ["text_decoder", "vision_tower", "multi_modal_projector", "encoder", "decoder", "default"];

@@ -24,7 +24,7 @@ impl<'a> Node<'a> {
     }
 
     fn expected(&self, what: &str) -> Error {
-        self.error(format!("must be {what}, not {}", self.value))
+        self.error(format!("must be {what}, not {}", self.value)).hint("correct that value")
     }
 
     fn child(&self, key: &str, value: &'a Value) -> Self {

@@ -61,6 +61,11 @@ pub struct Initialized {
     pub commit: Option<String>,
 }
 
+/// Opens a file or folder on disk for reading, with no repository.
+pub fn read_files(path: &Path) -> Result<crate::format::Files> {
+    Ok(copy::Copy::scan(path, &path.to_string_lossy(), None)?.require_present()?.files())
+}
+
 impl Repo {
     /// Opens the repository that `folder` is in.
     pub fn open(folder: &Path, progress: Arc<dyn Progress>) -> Result<Self> {

@@ -37,7 +37,7 @@ fn parameters(values: &BTreeMap<&str, f64>) -> String {
 
 fn step_row(step: &Step) -> [String; 4] {
     let input = |input: &crate::merge::StepInput| {
-        let renumbered = crate::format::layer_of(&input.tensor).filter(|_| input.tensor != step.tensor);
+        let renumbered = crate::tensor::layer_of(&input.tensor).filter(|_| input.tensor != step.tensor);
         let layer = renumbered.map_or(String::new(), |(_, layer, _)| format!("[{layer}]"));
         format!("{}{layer} {}", input.model, parameters(&input.parameters)).trim_end().to_owned()
     };

@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 use super::map::{self, Map, Take};
 use super::metadata_of;
 use crate::format::output::{Build, Declared, OutputTensor};
-use crate::format::{Files, Model, Tensor, gguf, layer_of};
-use crate::tensor::{Dtype, kernels, shape_text};
+use crate::format::{Files, Model, Tensor, gguf};
+use crate::tensor::{Dtype, kernels, layer_of, shape_text};
 use crate::{Error, Result, text};
 
 /// The model that gives the metadata, the tensor order and whatever no rule selects.

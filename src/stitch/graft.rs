@@ -3,8 +3,8 @@
 use super::metadata_of;
 use crate::arch::{Network, Slot};
 use crate::format::gguf::{self, Cast};
-use crate::format::{Description, Model, Tensor, layer_of};
-use crate::tensor::{Dtype, shape_text};
+use crate::format::{Description, Model, Tensor};
+use crate::tensor::{Dtype, layer_of, shape_text};
 use crate::{Error, Result};
 
 /// A donor's tensor for a slot of the head, in GGUF form. A GGUF donor's head is its last block.

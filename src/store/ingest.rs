@@ -71,7 +71,7 @@ impl Store {
         let mut reused = Vec::new();
         let mut unread = Vec::new();
         for ((path, blob), layout) in files.entries.iter().zip(&layouts) {
-            if let Container::Unsupported(why) = &layout.container {
+            if let (Container::Unsupported(why), Some(_)) = (&layout.container, Layout::format_named_by(blob.name())) {
                 progress.warn(&format!("{} is stored as plain bytes, not tensor by tensor: {why}", blob.name()));
             }
             reused.push(match known.get(path) {
@@ -136,8 +136,14 @@ fn describe(files: &Files, layouts: &[Layout], stored: &[(BlockList, Sha256)]) -
     let weights = cut::weights_id(layouts.iter().zip(stored.iter().map(|(list, _)| list)));
     let kind = match weights {
         None => Kind::Data,
-        Some(_) if layouts.iter().any(|layout| matches!(layout.container, Container::Safetensors)) => Kind::Model,
-        Some(_) => Kind::Gguf,
+        Some(_)
+            if layouts
+                .iter()
+                .all(|layout| layout.tensors.is_empty() || matches!(layout.container, Container::Gguf(_))) =>
+        {
+            Kind::Gguf
+        }
+        Some(_) => Kind::Model,
     };
     Artifact { id: artifact_id(files.iter().map(|file| (file.path.as_str(), file.id))), weights, kind, files }
 }

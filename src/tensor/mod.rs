@@ -7,6 +7,7 @@ mod dtype;
 mod float;
 pub mod kernels;
 pub mod math;
+pub mod ops;
 mod quant;
 pub mod reduce;
 pub mod simd;
@@ -26,4 +27,20 @@ pub fn shape_text(shape: &[usize]) -> String {
         return "scalar".into();
     }
     shape.iter().map(usize::to_string).collect::<Vec<_>>().join("x")
+}
+
+/// Splits a tensor name around its layer number, the first part that is all digits.
+pub fn layer_of(name: &str) -> Option<(&str, usize, &str)> {
+    let mut start = 0;
+    for part in name.split('.') {
+        let end = start + part.len();
+        if end < name.len()
+            && part.bytes().all(|byte| byte.is_ascii_digit())
+            && let Ok(layer) = part.parse()
+        {
+            return Some((&name[..start], layer, &name[end..]));
+        }
+        start = end + 1;
+    }
+    None
 }

@@ -21,11 +21,7 @@ pub fn dtypes(model: &Model, provenance: &Provenance) -> Finding {
         _ => against_own_description(model),
     };
     let found: BTreeSet<_> = model.tensors().iter().map(|tensor| tensor.info.dtype.name()).collect();
-    unless(
-        &problems,
-        CheckOutcome::Fail,
-        format!("{}, as declared", found.into_iter().collect::<Vec<_>>().join(" and ")),
-    )
+    unless(&problems, CheckOutcome::Fail, format!("{}, as declared", found.into_iter().collect::<Vec<_>>().join(", ")))
 }
 
 fn mismatch(tensor: &Tensor, expected: Dtype, authority: &str) -> Option<String> {

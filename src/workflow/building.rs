@@ -6,12 +6,13 @@ use std::path::Path;
 use serde::Serialize;
 
 use super::make::{Delivery, Made, Make, Stage, StageInput, make, rehearse};
-use crate::format::{Model, layer_of};
+use crate::format::Model;
 use crate::hub::{self, Address};
 use crate::merge::{self, Merge, Step};
 use crate::repo::{Reference, Repo};
 use crate::stitch::fuse::{self, Fusion};
 use crate::stitch::map::Map;
+use crate::tensor::layer_of;
 use crate::{Error, Fault, Result, convert, diff, quantize, text};
 
 const MAX_RECIPE_BYTES: usize = 4 << 20;

@@ -1,63 +1,37 @@
-//! Parses a GGUF header. No length from the file sizes an allocation before it is bounded.
+//! Parses a GGUF header.
 
 use super::metadata::kind;
 use super::{ALIGNMENT, DEFAULT_ALIGNMENT, Metadata, Value};
-use crate::format::layout::{Parsed, Refusal, truncated};
+use crate::format::cursor::Cursor;
+use crate::format::layout::{Parsed, Refusal};
 use crate::format::{Blob, Container, Layout, Placed, TensorInfo};
 use crate::tensor::Dtype;
 
-/// The largest vocabularies in use take about 15 MB and a million values.
-const MAX_HEADER_BYTES: u64 = 256 << 20;
+/// The largest vocabularies in use take about a million values.
 const MAX_VALUES: u64 = 1 << 23;
 const MAX_RANK: u32 = 4;
 
-struct Cursor<'a> {
-    blob: &'a dyn Blob,
-    /// The start of the file, as far as it has been needed.
-    head: Vec<u8>,
-    position: usize,
+struct Reader<'a> {
+    cursor: Cursor<'a>,
     values_left: u64,
 }
 
-impl Cursor<'_> {
-    fn take(&mut self, len: u64) -> Parsed<&[u8]> {
-        let end = len.saturating_add(self.position as u64);
-        if end > self.blob.size() {
-            return Err(truncated(end, self.blob.size()));
-        }
-        if end > MAX_HEADER_BYTES {
-            return Err(Refusal::Malformed(format!("its header is over the limit of {} MiB", MAX_HEADER_BYTES >> 20)));
-        }
-        let loaded = self.head.len();
-        if end > loaded as u64 {
-            self.head.resize(end.next_multiple_of(1 << 18).min(self.blob.size()) as usize, 0);
-            self.blob.read_at(loaded as u64, &mut self.head[loaded..])?;
-        }
-        let start = std::mem::replace(&mut self.position, end as usize);
-        Ok(&self.head[start..self.position])
-    }
-
-    fn number(&mut self, width: usize) -> Parsed<u64> {
-        let mut bits = [0; 8];
-        bits[..width].copy_from_slice(self.take(width as u64)?);
-        Ok(u64::from_le_bytes(bits))
-    }
-
+impl Reader<'_> {
     fn u32(&mut self) -> Parsed<u32> {
-        Ok(self.number(4)? as u32)
+        Ok(self.cursor.number(4)? as u32)
     }
 
     /// A count of things to come, charged to the budget for the whole header.
     fn count(&mut self) -> Parsed<u64> {
-        let count = self.number(8)?;
+        let count = self.cursor.number(8)?;
         self.values_left = (self.values_left.checked_sub(count))
             .ok_or_else(|| Refusal::Malformed(format!("its header holds over {MAX_VALUES} values")))?;
         Ok(count)
     }
 
     fn bytes(&mut self) -> Parsed<Vec<u8>> {
-        let len = self.number(8)?;
-        Ok(self.take(len)?.to_vec())
+        let len = self.cursor.number(8)?;
+        Ok(self.cursor.take(len)?.to_vec())
     }
 
     fn name(&mut self) -> Parsed<String> {
@@ -66,7 +40,7 @@ impl Cursor<'_> {
 
     fn value(&mut self, kind: u32) -> Parsed<Value> {
         match (kind, kind::width(kind)) {
-            (_, Some(width)) => Ok(Value::Scalar(kind, self.number(width)?)),
+            (_, Some(width)) => Ok(Value::Scalar(kind, self.cursor.number(width)?)),
             (kind::TEXT, _) => Ok(Value::Text(self.bytes()?)),
             (kind::ARRAY, _) => {
                 let element = self.u32()?;
@@ -86,7 +60,7 @@ impl Cursor<'_> {
         if rank > MAX_RANK {
             return Err(Refusal::Malformed(format!("tensor {name} has {rank} dimensions")));
         }
-        let mut shape = (0..rank).map(|_| Ok(self.number(8)? as usize)).collect::<Parsed<Vec<_>>>()?;
+        let mut shape = (0..rank).map(|_| Ok(self.cursor.number(8)? as usize)).collect::<Parsed<Vec<_>>>()?;
         shape.reverse();
         let id = self.u32()?;
         let dtype = Dtype::from_ggml(id)
@@ -95,31 +69,30 @@ impl Cursor<'_> {
         if !info.row_len().is_multiple_of(dtype.block_elements()) {
             return Err(Refusal::Malformed(format!("the rows of tensor {} end inside a {dtype} block", info.name)));
         }
-        Ok(Placed { info, offset: self.number(8)? })
+        Ok(Placed { info, offset: self.cursor.number(8)? })
     }
 }
 
 pub fn parse(blob: &dyn Blob) -> Parsed<Layout> {
-    let mut cursor = Cursor { blob, head: Vec::new(), position: 0, values_left: MAX_VALUES };
-    cursor.take(4)?;
-    match cursor.u32()? {
+    let mut reader = Reader { cursor: Cursor::new(blob, super::MAGIC.len() as u64), values_left: MAX_VALUES };
+    match reader.u32()? {
         2 | 3 => {}
         swapped if swapped.swap_bytes() <= 3 => return Err(Refusal::Unsupported("it is big-endian".into())),
         version => return Err(Refusal::Unsupported(format!("it has GGUF version {version}"))),
     }
-    let (tensor_count, key_count) = (cursor.count()?, cursor.count()?);
+    let (tensor_count, key_count) = (reader.count()?, reader.count()?);
     let mut metadata = Metadata::default();
     for _ in 0..key_count {
-        let (key, kind) = (cursor.name()?, cursor.u32()?);
-        metadata.0.push((key, cursor.value(kind)?));
+        let (key, kind) = (reader.name()?, reader.u32()?);
+        metadata.0.push((key, reader.value(kind)?));
     }
-    let mut tensors = (0..tensor_count).map(|_| cursor.tensor()).collect::<Parsed<Vec<_>>>()?;
+    let mut tensors = (0..tensor_count).map(|_| reader.tensor()).collect::<Parsed<Vec<_>>>()?;
 
     let alignment = metadata.get(ALIGNMENT).map_or(Some(DEFAULT_ALIGNMENT), Value::as_integer);
     let alignment = alignment
         .filter(|alignment| alignment.is_power_of_two() && *alignment <= u32::MAX.into())
         .ok_or_else(|| Refusal::Malformed(format!("{ALIGNMENT} is not a power of two")))?;
-    let data_start = (cursor.position as u64).next_multiple_of(alignment);
+    let data_start = (reader.cursor.position()).next_multiple_of(alignment);
     for tensor in &mut tensors {
         tensor.offset = tensor.offset.saturating_add(data_start);
     }

@@ -1,0 +1,6 @@
+merge_method: karcher
+models:
+- {model: a}
+- {model: b}
+- {model: c}
+dtype: float32

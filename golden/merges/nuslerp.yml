@@ -1,0 +1,8 @@
+merge_method: nuslerp
+models:
+- model: a
+  parameters: {weight: 0.7}
+- model: b
+  parameters: {weight: 0.4}
+base_model: base
+dtype: float32

@@ -1,0 +1,23 @@
+//! Integration tests, as one binary. They need no network: models are built from a seed.
+
+mod sandbox;
+mod tiny;
+
+mod adapters;
+mod bad_input;
+mod damage;
+mod diff;
+mod formats;
+mod forward;
+mod goldens;
+mod help;
+mod hub;
+mod judge;
+mod keep;
+mod merge;
+mod merge_goldens;
+mod ops;
+mod quantize;
+mod stitch;
+mod verify;
+mod vocabulary;

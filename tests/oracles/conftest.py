@@ -1,0 +1,69 @@
+"""A scruple repository with real models in it, and the programs to compare with."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+LLAMA = ROOT / "target/oracles/llama/bin"
+CONVERTER = ROOT / "target/oracles/llama.cpp/convert_hf_to_gguf.py"
+SCRUPLE = ROOT / "target/release/scruple"
+sys.path.insert(0, str(ROOT / "golden"))
+
+IDENTITY = {
+    f"GIT_{role}_{field}": value
+    for role in ("AUTHOR", "COMMITTER")
+    for field, value in (("NAME", "test"), ("EMAIL", "test@example.invalid"))
+}
+
+
+class Repo:
+    def __init__(self, root):
+        self.root = root
+
+    def __truediv__(self, path):
+        return self.root / path
+
+    def run(self, *command, codes=(0,), **environment):
+        environment = os.environ | IDENTITY | {"GIT_CONFIG_GLOBAL": os.devnull} | environment
+        done = subprocess.run(
+            [str(word) for word in command], cwd=self.root, env=environment, capture_output=True, errors="replace"
+        )
+        assert done.returncode in codes, done.stdout[-3000:] + done.stderr[-3000:]
+        return done
+
+    def scruple(self, arguments, **options):
+        return json.loads(self.run(SCRUPLE, *arguments.split(), "--json", **options).stdout)
+
+    def llama(self, program, arguments, *more):
+        done = self.run(LLAMA / f"llama-{program}", *arguments.split(), *more)
+        return done.stdout + done.stderr
+
+    def convert_with_llama(self, model, output, dtype, *more):
+        self.run(sys.executable, CONVERTER, model, "--outfile", output, "--outtype", dtype, *more)
+
+    def check_forward(self, cases):
+        """Runs the Rust test that compares logits, on a folder of cases."""
+        command = ["cargo", "test", "--locked", "--manifest-path", ROOT / "Cargo.toml", "--test", "it", "logits_match"]
+        done = self.run(*command, "--", "--nocapture", SCRUPLE_FORWARD_CASES=str(cases))
+        figures = [line for line in done.stdout.splitlines() if "off by" in line]
+        assert len(figures) == len(list(cases.glob("*.safetensors")))
+        print(*figures, sep="\n")
+
+
+@pytest.fixture(scope="session")
+def repo(tmp_path_factory):
+    repo = Repo(tmp_path_factory.mktemp("repo"))
+    repo.scruple("init .")
+    repo.scruple("import hf://HuggingFaceTB/SmolLM2-135M -o base")
+    repo.scruple("import hf://HuggingFaceTB/SmolLM2-135M-Instruct -o chat --parent base")
+    repo.scruple("import hf://openai-community/gpt2 -o gpt2")
+    repo.scruple("battery add text -o text")
+    repo.scruple("battery add lambada -o tasks")
+    yield repo
+    shutil.rmtree(repo.root)

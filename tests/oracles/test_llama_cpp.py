@@ -1,0 +1,140 @@
+"""Conversion, quantization and text scores against stock llama.cpp."""
+
+import json
+import re
+import shutil
+
+import forward
+import gguf
+import numpy as np
+import pytest
+import sentencepiece
+import torch
+from conftest import LLAMA, ROOT
+from transformers import AutoTokenizer
+
+AWKWARD = "In 1984,  12345 people   said:\n\n\t'it's naïve' 模型合并 🙂 <|im_start|>user"
+
+
+def tensors(path):
+    return {tensor.name: (tensor.tensor_type, tensor.data.tobytes()) for tensor in gguf.GGUFReader(path).tensors}
+
+
+@pytest.fixture(scope="module")
+def builds(repo):
+    repo.scruple("convert chat -o bf16.gguf")
+    repo.scruple("convert chat --type f32 -o f32.gguf")
+    for dtype in ("Q8_0", "Q4_0"):
+        repo.scruple(f"quantize chat --type {dtype} -o {dtype}.gguf")
+
+
+def test_conversion_gives_the_stock_tensors_and_keys(repo, builds):
+    repo.convert_with_llama("chat", "stock.gguf", "bf16")
+    assert tensors(repo / "bf16.gguf") == tensors(repo / "stock.gguf")
+    own, stock = (gguf.GGUFReader(repo / name).fields for name in ("bf16.gguf", "stock.gguf"))
+    # llama.cpp's default for byte-level BPE is already to add no space.
+    for key in {key for key in stock if key.startswith(("llama.", "tokenizer."))} - {"tokenizer.ggml.add_space_prefix"}:
+        assert (own[key].types, own[key].contents()) == (stock[key].types, stock[key].contents()), key
+
+
+def test_llama_tokenize_agrees_with_the_checkpoint(repo, builds):
+    (repo / "awkward.txt").write_text(AWKWARD)
+    output = repo.llama("tokenize", "-m Q4_0.gguf -f awkward.txt --ids --log-disable")
+    assert json.loads(output.splitlines()[0]) == AutoTokenizer.from_pretrained(repo / "chat").encode(AWKWARD)
+
+
+@pytest.mark.parametrize("dtype", ["Q8_0", "Q4_0"])
+def test_quantization_gives_the_stock_bytes(repo, builds, dtype):
+    repo.llama("quantize", f"bf16.gguf stock-{dtype}.gguf {dtype}")
+    assert tensors(repo / f"{dtype}.gguf") == tensors(repo / f"stock-{dtype}.gguf")
+
+
+def figure(output, label):
+    return float(re.search(rf"{label}\s*[:=]\s*([\d.]+)", output)[1])
+
+
+# An f32 cache, so that llama.cpp rounds nothing but what it must.
+EXACT = "-f text --chunks 2 -ctk f32 -ctv f32 -fa off"
+
+
+def test_ppl_and_kld_match_llama_perplexity(repo, builds):
+    """llama.cpp rounds activations to 8 bits beside quantized weights, and scruple does not. So
+    the figures agree to their last digits on the same weights in F32, and closely on the file itself."""
+    expected = figure(repo.llama("perplexity", f"-m f32.gguf {EXACT} --kl-divergence-base logits"), "PPL")
+    for build in ("chat", "f32.gguf"):
+        assert repo.scruple(f"eval {build} --battery text --chunks 2")["ppl"] == pytest.approx(expected, abs=2e-4)
+
+    own = repo.scruple("eval Q4_0.gguf --battery text --chunks 2")
+    repo.llama("quantize", "--allow-requantize Q4_0.gguf widened.gguf F32")
+    for model, tolerance in (("widened.gguf", 1e-4), ("Q4_0.gguf", 0.02)):
+        output = repo.llama("perplexity", f"-m {model} {EXACT} --kl-divergence-base logits --kl-divergence")
+        stock = figure(output, r"Mean PPL\(Q\)"), figure(output, r"Mean\s+KLD")
+        print(f"{model}: llama-perplexity {stock}, scruple {own['ppl'], own['kld']}")
+        assert (own["ppl"], own["kld"]) == pytest.approx(stock, rel=tolerance)
+
+
+def test_stock_builds_verify_in_scruple_or_else_in_llama_cpp(repo):
+    repo.convert_with_llama("gpt2", "gpt2.gguf", "f16")
+    for dtype in ("Q4_K_M", "TQ2_0"):
+        repo.llama("quantize", f"gpt2.gguf gpt2-{dtype}.gguf {dtype}")
+    repo.scruple("add gpt2-Q4_K_M.gguf --parent gpt2")
+    repo.scruple("verify gpt2-Q4_K_M.gguf")
+    assert 0.001 < repo.scruple("eval gpt2-Q4_K_M.gguf --battery text --chunks 1")["kld"] < 0.3
+    assert repo.scruple("verify gpt2-TQ2_0.gguf", codes=(3,))["checks"][5]["outcome"] == "SKIPPED"
+    assert (
+        "llama.cpp"
+        in repo.scruple("verify gpt2-TQ2_0.gguf", LLAMA_PPL=str(LLAMA / "llama-perplexity"))["checks"][5]["detail"]
+    )
+
+
+def with_sentencepiece(folder):
+    with (folder / "tokenizer.model").open("wb") as file:
+        sentencepiece.SentencePieceTrainer.train(
+            input=str(ROOT / "src/eval/sample.txt"),
+            model_writer=file,
+            model_type="bpe",
+            vocab_size=600,
+            byte_fallback=True,
+            normalization_rule_name="identity",
+            remove_extra_whitespaces=False,
+            minloglevel=2,
+        )
+
+
+def with_bpe(repo, folder):
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(repo / "base" / name, folder)
+
+
+def test_every_architecture_runs_from_a_stock_gguf(repo, tmp_path):
+    # GGUF cannot state Gemma's attention scale or its order of layers, nor any window for Llama and Qwen2.
+    plain = {
+        "gemma2": {"query_pre_attn_scalar": 8},
+        "gemma3": {"layer_types": None},
+        "mistral": {"sliding_window": None},
+    }
+    plain |= {"qwen2": {"use_sliding_window": False}}
+    (tmp_path / "cases").mkdir()
+    for name, (model_type, changes) in forward.CASES.items():
+        uses_pieces = name.startswith(("gemma", "mistral"))
+        model = forward.build(model_type, changes | plain.get(name, {}), 600 if uses_pieces else 49152)
+        model.save_pretrained(tmp_path / name)
+        with_sentencepiece(tmp_path / name) if uses_pieces else with_bpe(repo, tmp_path / name)
+        repo.convert_with_llama(
+            tmp_path / name, tmp_path / "cases" / name, "f32", *["--no-mtp"] * name.startswith("qwen3.5")
+        )
+        forward.write_logits(model, torch.randint(3, 600, (70,)), tmp_path / "cases" / f"{name}.safetensors")
+        assert repo.scruple(f"verify {tmp_path / 'cases' / name}")["outcome"] == "PASS"
+        if model_type == "llama":
+            repo.scruple(f"convert {tmp_path / name} -o tiny.gguf")
+            own, stock = tensors(repo / "tiny.gguf"), tensors(tmp_path / "cases" / name)
+            divisors = [
+                np.frombuffer(found.pop("rope_freqs.weight", (0, b""))[1], np.float32) for found in (own, stock)
+            ]
+            assert own == stock and divisors[0] == pytest.approx(divisors[1], rel=1e-6)
+    repo.check_forward(tmp_path / "cases")
+
+    # Equal perplexity needs equal tokens, so this checks the SentencePiece vocabulary and BOS too.
+    expected = figure(repo.llama("perplexity", f"-m {tmp_path}/cases/mistral -c 128 {EXACT} --chunks 20"), "PPL")
+    found = repo.scruple(f"eval {tmp_path}/cases/mistral --battery text --context 128 --chunks 20")["ppl"]
+    assert found == pytest.approx(expected, rel=1e-5)
