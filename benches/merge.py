@@ -38,7 +38,7 @@ def recipes() -> dict[str, dict[str, Any]]:
         return {"models": listed, "parameters": shared, "dtype": "bfloat16"} | ({"base_model": "base"} if base else {})
 
     weighted, sparse = {"weight": 0.5}, {"weight": 0.5, "density": 0.5}
-    thinning = "ties dare_linear dare_ties breadcrumbs breadcrumbs_ties della_linear della".split()
+    thinning = ["ties", "dare_linear", "dare_ties", "breadcrumbs", "breadcrumbs_ties", "della_linear", "della"]
     slices = [{"sources": [{"model": name, "layer_range": span}]} for name, span in (("a", [0, 24]), ("b", [8, 32]))]
     return {
         "slerp": recipe("base a", {}, t=0.5),

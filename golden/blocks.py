@@ -1,18 +1,20 @@
 """Quantized blocks with the values that llama.cpp's `gguf` package decodes them to, and the reverse."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, quants
+from numpy.typing import NDArray
 from safetensors.numpy import save_file
 
-DECODED = "Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS".split()
+DECODED = ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS"]
 ENCODED = ["Q4_0", "Q8_0"]
 
 
 def write(folder: Path) -> None:
     random = np.random.default_rng(1)
-    tensors = {}
+    tensors: dict[str, NDArray[Any]] = {}
     for name in DECODED:
         kind = GGMLQuantizationType[name]
         elements, size = GGML_QUANT_SIZES[kind]

@@ -133,7 +133,8 @@ def draws(label: str, count: int) -> NDArray[Any]:
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
         state = (state ^ state >> np.uint64(shift)) * np.uint64(factor)
     halves: NDArray[Any] = state.astype("<u8").view("<u4")[:count]
-    return (halves >> 8) / 2**24
+    draws: NDArray[Any] = (halves >> 8) / 2**24
+    return draws
 
 
 def random_merge(settings: Recipe, inputs: dict[str, Tensors]) -> Tensors:
@@ -164,7 +165,8 @@ def mergekit_merge(settings: Recipe, folder: Path) -> Tensors:
     with tempfile.TemporaryDirectory() as output, contextlib.chdir(folder):
         options = MergeOptions(write_model_card=False, copy_tokenizer=False, quiet=True)
         run_merge(MergeConfiguration.model_validate(settings), output, options)
-        return load_file(Path(output) / "model.safetensors")
+        merged: Tensors = load_file(Path(output) / "model.safetensors")
+        return merged
 
 
 def write(folder: Path) -> None:

@@ -84,11 +84,11 @@ fn in_repository(command: Command, repo: &mut Repo) -> Result<Output> {
             Output::of(&ShownDiff { diff: diff::diff(&a, &b, &*repo.progress)?, all_tensors: tensors })
         }
         Command::Drop { paths } => {
-            let paths = paths.iter().map(|path| repo.path(path)).collect::<Result<Vec<_>>>()?;
+            let paths = repo.expand(&paths)?.iter().map(|path| repo.path(path)).collect::<Result<Vec<_>>>()?;
             Output::of(&Dropped { dropped: repo.drop_copies(&paths)? })
         }
         Command::Mv { from, to } => Output::of(&repo.rename(&from, &to)?),
-        Command::Rm { paths } => Output::of(&Untracked { removed: repo.untrack(&paths)? }),
+        Command::Rm { paths } => Output::of(&Untracked { removed: repo.untrack(&repo.expand(&paths)?)? }),
         Command::Du => Output::of(&repo.space()?),
         Command::Fsck => Output::of(&repo.fsck()?),
 
@@ -158,7 +158,7 @@ fn in_repository(command: Command, repo: &mut Repo) -> Result<Output> {
 
 fn checkout(repo: &mut Repo, references: &[String], destination: Option<&Path>, force: bool) -> Result<Output> {
     let overwrite = if force { Overwrite::Always } else { Overwrite::OnlySaved };
-    let versions = references.iter().map(|typed| repo.stored(typed)).collect::<Result<Vec<_>>>()?;
+    let versions = repo.expand(references)?.iter().map(|typed| repo.stored(typed)).collect::<Result<Vec<_>>>()?;
     let (artifacts, absent) = match (&versions[..], destination) {
         ([], _) => repo.checkout_all(overwrite)?,
         (versions, None) => (repo.checkout(versions, overwrite)?, Vec::new()),

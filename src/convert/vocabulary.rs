@@ -1,59 +1,84 @@
-//! Writes a checkpoint's byte-level BPE tokenizer and chat templates as GGUF keys.
+//! Writes a checkpoint's tokenizer and chat templates as GGUF keys.
+
+use std::collections::HashMap;
 
 use serde_json::Value;
 
 use crate::arch::pretokenizer::Pretokenizer;
 use crate::format::{Description, Model, gguf};
-use crate::runtime::Tokenizer;
-use crate::runtime::vocabulary::{self as keys, token_type};
+use crate::runtime::vocabulary::{self as keys, Listing, Piece, Rules, token_type};
+use crate::runtime::{Tokenizer, older_files};
 use crate::{Error, Result, text};
 
 /// Roles as transformers and as GGUF name them.
 const SPECIAL_TOKENS: [(&str, &str); 4] = [("bos", "bos"), ("eos", "eos"), ("unk", "unknown"), ("pad", "padding")];
 
-pub fn describe(model: &Model, rows: usize, metadata: &mut gguf::Metadata) -> Result<()> {
-    let refuse = |why: String| Error::input(format!("cannot convert the tokenizer of {}", model.name())).cause(why);
-    let elsewhere = "convert it with llama.cpp's convert_hf_to_gguf.py, then `scruple import` the file with --parent";
-    let tokenizer = Tokenizer::open(model)?;
-    let json = model.files.json(Tokenizer::FILE)?.unwrap_or_default();
-    if json["model"]["type"] != "BPE" && json["model"]["merges"].is_null() || json["model"]["byte_fallback"] == true {
-        return Err(refuse("it is not byte-level BPE".into()).hint(elsewhere));
+const ELSEWHERE: &str =
+    "convert it with llama.cpp's convert_hf_to_gguf.py, then `scruple import` the file with --parent";
+
+fn refuse(model: &Model, why: String) -> Error {
+    Error::input(format!("cannot convert the tokenizer of {}", model.name())).cause(why)
+}
+
+fn byte_level(model: &Model, tokenizer: &Tokenizer) -> Result<Listing> {
+    let json: Value = serde_json::from_str(&Tokenizer::checkpoint_json(model)?).unwrap_or_default();
+    if json["model"]["merges"].is_null() || json["model"]["byte_fallback"] == true {
+        return Err(
+            refuse(model, "it is not byte-level BPE, and has no SentencePiece tokenizer.model".into()).hint(ELSEWHERE)
+        );
     }
-    let rules = Pretokenizer::matching(&json).ok_or_else(|| {
-        refuse(format!("llama.cpp has no name that scruple knows for {}", json["pre_tokenizer"])).hint(elsewhere)
+    let splitter = Pretokenizer::matching(&json).ok_or_else(|| {
+        refuse(model, format!("llama.cpp has no name that scruple knows for {}", json["pre_tokenizer"])).hint(ELSEWHERE)
     })?;
     let merges: Vec<String> = json["model"]["merges"].as_array().into_iter().flatten().filter_map(merge_text).collect();
     if merges.is_empty() {
-        return Err(refuse("it has no merges".into()).hint("fetch tokenizer.json again"));
+        return Err(refuse(model, "it has no merges".into()).hint("fetch tokenizer.json again"));
     }
+    let added = json["added_tokens"].as_array().into_iter().flatten();
+    let is_special: HashMap<_, _> =
+        added.filter_map(|token| Some((token["content"].as_str()?, token["special"] == true))).collect();
+    let mut listing = Listing { pieces: Vec::new(), rules: Rules::ByteLevel { splitter, merges } };
+    for (id, text) in tokenizer.vocabulary() {
+        if u64::from(id) >= older_files::MAX_TOKENS {
+            return Err(refuse(model, format!("it numbers a token {id}")).hint("fetch tokenizer.json again"));
+        }
+        let added = is_special.get(text.as_str()).map(|&is_special| Piece::added(&text, is_special));
+        listing.put(id as usize, added.unwrap_or(Piece { text, kind: token_type::NORMAL, score: 0.0 }));
+    }
+    Ok(listing)
+}
 
-    let vocabulary = tokenizer.vocabulary();
-    let beyond: Vec<_> = vocabulary.iter().filter(|(id, _)| *id as usize >= rows).map(|(_, token)| token).collect();
-    if !beyond.is_empty() {
-        return Err(refuse(format!(
-            "it has {} tokens for {rows} embedding rows: {} have none",
-            vocabulary.len(),
-            text::some_of(&beyond)
-        ))
+pub fn describe(model: &Model, rows: usize, metadata: &mut gguf::Metadata) -> Result<()> {
+    let tokenizer = Tokenizer::open(model)?;
+    let Listing { mut pieces, rules } =
+        older_files::sentencepiece(&model.files)?.map_or_else(|| byte_level(model, &tokenizer), Ok)?;
+    if pieces.len() > rows {
+        let beyond = text::some_of(&pieces[rows..].iter().map(|piece| &piece.text).collect::<Vec<_>>());
+        return Err(refuse(
+            model,
+            format!("it has {} tokens for {rows} embedding rows: {beyond} have none", pieces.len()),
+        )
         .hint("resize the embedding, or remove those tokens"));
     }
-    let mut tokens: Vec<_> = (0..rows).map(|id| (format!("[PAD{id}]"), token_type::UNUSED)).collect();
-    for (id, token) in vocabulary {
-        tokens[id as usize] = (token, token_type::NORMAL);
-    }
-    for added in json["added_tokens"].as_array().into_iter().flatten() {
-        if let Some((token, kind)) = added["id"].as_u64().and_then(|id| tokens.get_mut(id as usize)) {
-            let control = added["special"] == true || token.starts_with("<|") && token.ends_with("|>");
-            *kind = if control { token_type::CONTROL } else { token_type::USER_DEFINED };
-        }
-    }
-    metadata.set(keys::MODEL, "gpt2");
-    metadata.set(keys::PRETOKENIZER, rules.names[0]);
-    metadata.set(keys::TOKENS, gguf::Value::texts(tokens.iter().map(|(token, _)| token)));
-    metadata.set(keys::TOKEN_TYPES, gguf::Value::integers(tokens.iter().map(|&(_, kind)| kind)));
-    metadata.set(keys::MERGES, gguf::Value::texts(merges));
-
+    pieces.extend((pieces.len()..rows).map(Piece::unused));
     let settings = model.files.json(Tokenizer::CONFIG_FILE)?.unwrap_or_default();
+    match rules {
+        Rules::ByteLevel { splitter, merges } => {
+            metadata.set(keys::MODEL, "gpt2");
+            metadata.set(keys::PRETOKENIZER, splitter.names[0]);
+            metadata.set(keys::MERGES, gguf::Value::texts(merges));
+        }
+        Rules::SentencePiece { space_prefix } => {
+            metadata.set(keys::MODEL, "llama");
+            metadata.set(keys::PRETOKENIZER, "default");
+            metadata.set(keys::SCORES, gguf::Value::numbers(pieces.iter().map(|piece| piece.score)));
+            metadata.set(keys::SPACE_PREFIX, settings["add_prefix_space"].as_bool().unwrap_or(space_prefix));
+        }
+        Rules::WordPiece { .. } => unreachable!("neither reader gives WordPiece"),
+    }
+    metadata.set(keys::TOKENS, gguf::Value::texts(pieces.iter().map(|piece| &piece.text)));
+    metadata.set(keys::TOKEN_TYPES, gguf::Value::integers(pieces.iter().map(|piece| piece.kind)));
+
     let Description::Config(config) = &model.description else { unreachable!("only checkpoints are converted") };
     for (role, key) in SPECIAL_TOKENS {
         let stated = &config[format!("{role}_token_id")];
@@ -64,8 +89,8 @@ pub fn describe(model: &Model, rows: usize, metadata: &mut gguf::Metadata) -> Re
         }
     }
     metadata.set(keys::ADD_BOS, tokenizer.bos.is_some());
-    if let Some(adds) = settings["add_eos_token"].as_bool() {
-        metadata.set("tokenizer.ggml.add_eos_token", adds);
+    for (setting, key) in [("add_eos_token", "add_eos_token"), ("clean_up_tokenization_spaces", "clean_spaces")] {
+        settings[setting].as_bool().into_iter().for_each(|flag| metadata.set(&format!("tokenizer.ggml.{key}"), flag));
     }
 
     let mut templates = model.chat_templates()?;

@@ -101,6 +101,14 @@ fn measure(a: &Tensor, b: &Tensor, span: Range<usize>) -> Result<Sums> {
         }
         sums = sums.and(next);
     }
+    // Wide values that differ can be equal in f32.
+    if dtype_a == dtype_b && dtype_a != Dtype::F32 && dtype_a.block_elements() == 1 && dtype_a.block_bytes() >= 4 {
+        sums.equal = bytes_a
+            .chunks(dtype_a.block_bytes())
+            .zip(bytes_b.chunks(dtype_a.block_bytes()))
+            .filter(|(a, b)| a == b)
+            .count();
+    }
     Ok(sums)
 }
 

@@ -11,6 +11,17 @@ use serde_json::Value;
 use crate::record::BlockId;
 use crate::{Error, IoContext, Result, text};
 
+/// Python writes `Infinity` and `NaN`, which JSON lacks. They travel as strings that start with this.
+const PYTHON_MARK: &str = "python float ";
+
+fn quote_python_floats(text: &str) -> std::borrow::Cow<'_, str> {
+    let string_or_float = regex::Regex::new(r#""(?:[^"\\]|\\.)*"|-?Infinity|NaN"#).expect("a valid pattern");
+    string_or_float.replace_all(text, |found: &regex::Captures| match &found[0] {
+        string if string.starts_with('"') => string.to_owned(),
+        word => format!("\"{PYTHON_MARK}{word}\""),
+    })
+}
+
 pub trait Blob: Send + Sync {
     /// What messages call these bytes.
     fn name(&self) -> &str;
@@ -86,7 +97,9 @@ impl MemoryBlob {
     }
 
     pub fn json(name: &str, json: &Value) -> Arc<dyn Blob> {
-        Self::shared(name, format!("{:#}\n", crate::record::to_json(json)))
+        let text = format!("{:#}\n", crate::record::to_json(json));
+        let restore = |text: String, word: &&str| text.replace(&format!("\"{PYTHON_MARK}{word}\""), word);
+        Self::shared(name, ["Infinity", "-Infinity", "NaN"].iter().fold(text, restore))
     }
 }
 
@@ -142,7 +155,9 @@ impl Files {
             Error::input(format!("{} is not a JSON object", Self::name_of(&self.name, path)))
                 .hint("correct the file, or fetch it again")
         };
-        let json: Value = serde_json::from_str(&text).map_err(|error| invalid().cause(error))?;
+        let json: Value = serde_json::from_str(&text)
+            .or_else(|_| serde_json::from_str(&quote_python_floats(&text)))
+            .map_err(|error| invalid().cause(error))?;
         if json.is_object() { Ok(Some(json)) } else { Err(invalid()) }
     }
 }

@@ -11,4 +11,4 @@ mod torch;
 
 pub use blob::{Blob, DiskBlob, Files, MemoryBlob};
 pub use layout::{Container, Layout, Placed, TensorInfo};
-pub use model::{Description, Model, Tensor};
+pub use model::{Description, Model, Tensor, weight_paths};

@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use super::{Blob, Container, Files, Layout, Placed, TensorInfo, gguf, safetensors, torch};
 use crate::parallel::{reduce_spans, spans};
-use crate::tensor::{BLOCK_ELEMENTS, STRIP_ELEMENTS, reduce};
+use crate::tensor::{BLOCK_ELEMENTS, Decoder, STRIP_ELEMENTS, reduce};
 use crate::{Error, Result, text};
 
 const TIED_HEAD: &str = "lm_head.weight";
@@ -40,7 +40,7 @@ impl Tensor {
         reduce_spans(self.info.elements(), BLOCK_ELEMENTS, &of_span, &|a, b| a + b)
     }
 
-    pub fn decoder(&self) -> Result<fn(&[u8], &mut [f32])> {
+    pub fn decoder(&self) -> Result<Decoder> {
         let TensorInfo { name, dtype, .. } = &self.info;
         dtype.decoder().ok_or_else(|| {
             Error::input(format!("cannot decode tensor {name} of {}", self.blob.name()))
@@ -128,7 +128,7 @@ impl Model {
     pub fn open_if_any(files: Files) -> Result<Option<Self>> {
         let mut metadata = None;
         let (mut tensors, mut shares_head) = (Vec::new(), false);
-        for blob in weight_files(&files)? {
+        for blob in weight_paths(&files)?.iter().map(|path| &files.entries[path]) {
             let layout = Layout::read(&**blob)?;
             match layout.container {
                 Container::Gguf(found) => _ = metadata.get_or_insert(found),
@@ -233,35 +233,50 @@ impl Model {
 }
 
 /// The files that transformers or llama.cpp would load.
-fn weight_files(files: &Files) -> Result<Vec<&Arc<dyn Blob>>> {
-    if let Some(only) = files.get("") {
-        return Ok(vec![only]);
-    }
+pub fn weight_paths(files: &Files) -> Result<Vec<String>> {
+    let require = |shard: &str, why: String| match files.get(shard) {
+        Some(_) => Ok(shard.to_owned()),
+        None => Err(Error::input(format!("{} lacks the shard {shard}", files.name))
+            .cause(why)
+            .hint("finish downloading or copying the model")),
+    };
     for (single, index_file) in
-        [(safetensors::SINGLE_FILE, safetensors::INDEX_FILE), (torch::SINGLE_FILE, torch::INDEX_FILE)]
+        [("", ""), (safetensors::SINGLE_FILE, safetensors::INDEX_FILE), (torch::SINGLE_FILE, torch::INDEX_FILE)]
     {
-        if let Some(only) = files.get(single) {
-            return Ok(vec![only]);
+        if files.get(single).is_some() {
+            return Ok(vec![single.into()]);
         }
         let Some(index) = files.json(index_file)? else { continue };
         let map = index["weight_map"].as_object().into_iter().flatten();
         let shards: BTreeSet<&str> = map.filter_map(|(_, shard)| shard.as_str()).collect();
-        let missing = |shard| {
-            Error::input(format!("{} lacks the shard {shard}", files.name))
-                .cause(format!("{index_file} lists it"))
-                .hint("finish downloading or copying the model")
-        };
-        return shards.into_iter().map(|shard| files.get(shard).ok_or_else(|| missing(shard))).collect();
+        return shards.into_iter().map(|shard| require(shard, format!("{index_file} lists it"))).collect();
     }
     let in_format = |format| -> Vec<_> {
-        let at_top = files.entries.iter().filter(|(path, _)| !path.contains('/'));
-        at_top.filter(|(path, _)| Layout::format_named_by(path) == Some(format)).map(|(_, blob)| blob).collect()
+        files
+            .entries
+            .keys()
+            .filter(|path| !path.contains('/') && Layout::format_named_by(path) == Some(format))
+            .cloned()
+            .collect()
     };
-    Ok(["safetensors", "PyTorch", "gguf"]
+    let found = ["safetensors", "PyTorch", "gguf"]
         .into_iter()
         .map(in_format)
         .find(|found| !found.is_empty())
-        .unwrap_or_default())
+        .unwrap_or_default();
+    if let Some((numbered, rest)) = found.first().and_then(|path| path.rsplit_once("-of-"))
+        && let (Some((stem, number)), Some(Ok(count))) =
+            (numbered.rsplit_once('-'), rest.split('.').next().map(str::parse::<usize>))
+        && found.len() < count
+    {
+        for part in 1..=count {
+            require(
+                &format!("{stem}-{part:0width$}-of-{rest}", width = number.len()),
+                format!("{} is one of {count}", found[0]),
+            )?;
+        }
+    }
+    Ok(found)
 }
 
 fn whole_gguf(files: &Files, metadata: gguf::Metadata, found: usize) -> Result<gguf::Metadata> {

@@ -129,17 +129,31 @@ impl Address {
 }
 
 /// Recognizes a model's folder in a Hub cache, or one of its snapshots, or a file in one.
-pub fn in_cache(path: &Path) -> Option<Download> {
-    let snapshot = match fs::read_to_string(path.join("refs/main")) {
-        Ok(commit) if is_commit(commit.trim()) => path.join("snapshots").join(commit.trim()),
+pub fn in_cache(path: &Path) -> Result<Option<Download>> {
+    let snapshots: Vec<_> =
+        path.join("snapshots").read_dir().into_iter().flatten().flatten().map(|entry| entry.path()).collect();
+    let snapshot = match (fs::read_to_string(path.join("refs/main")), &snapshots[..]) {
+        (Ok(commit), _) if is_commit(commit.trim()) => path.join("snapshots").join(commit.trim()),
+        (_, [only]) => only.clone(),
+        (_, [first, ..]) if path.join("blobs").is_dir() => {
+            return Err(Error::input(format!(
+                "{} holds {} snapshots, and none is `main`",
+                path.display(),
+                snapshots.len()
+            ))
+            .hint(format!("name one, such as {}", first.display())));
+        }
         _ => path.to_owned(),
     };
-    let (_, place) = snapshot.to_str()?.rsplit_once("/models--")?;
-    let (repository, rest) = place.split_once("/snapshots/")?;
-    let address = Address::parse(&format!("{SCHEME}{}@{rest}", repository.replacen("--", "/", 1))).ok()?;
-    is_commit(&address.revision).then(|| Download {
+    let address = || {
+        let (repository, rest) = snapshot.to_str()?.rsplit_once("/models--")?.1.split_once("/snapshots/")?;
+        Address::parse(&format!("{SCHEME}{}@{rest}", repository.replacen("--", "/", 1)))
+            .ok()
+            .filter(|address| is_commit(&address.revision))
+    };
+    Ok(address().map(|address| Download {
         origin: address.pinned(&address.revision),
         path: snapshot.clone(),
         files: None,
-    })
+    }))
 }

@@ -51,7 +51,10 @@ pub fn copy(files: &mut Files, donor: &Input, speaker: &Input) {
 
 /// Adds the vocabulary's new tokens to the copied tokenizer, and drops those without a row.
 pub fn extend_tokenizer(files: &mut Files, vocabulary: &Vocabulary, inputs: &BTreeMap<ModelRef, Input>) -> Result<()> {
-    let Some(mut tokenizer) = files.json(Tokenizer::FILE)? else { return Ok(()) };
+    let json_of = |input: &Input| {
+        Tokenizer::checkpoint_json(&input.model).map(|text| serde_json::from_str::<Value>(&text).unwrap_or_default())
+    };
+    let mut tokenizer = json_of(&inputs[&vocabulary.source])?;
     let added_in = |tokenizer: &Value| tokenizer["added_tokens"].as_array().cloned().unwrap_or_default();
     let mut added = added_in(&tokenizer);
     let before = added.len();
@@ -62,7 +65,7 @@ pub fn extend_tokenizer(files: &mut Files, vocabulary: &Vocabulary, inputs: &BTr
     // A token keeps the flags that it has in the model it comes from.
     let mut flags = HashMap::new();
     for input in inputs.values().rev() {
-        let tokens = added_in(&input.model.files.json(Tokenizer::FILE)?.unwrap_or_default());
+        let tokens = added_in(&json_of(input).unwrap_or_default());
         flags.extend(tokens.into_iter().filter_map(|token| Some((token["content"].as_str()?.to_owned(), token))));
     }
     for (id, token) in
@@ -88,7 +91,7 @@ pub fn extend_tokenizer(files: &mut Files, vocabulary: &Vocabulary, inputs: &BTr
     Ok(())
 }
 
-/// Rewrites the token ids in the donor's settings for a vocabulary that came from another model.
+/// Rewrites the token ids in the donor's settings for the output's vocabulary. One that has no token there is cleared.
 pub fn translate_ids(files: &mut Files, config: &mut Value, donor: &Input, vocabulary: &Vocabulary) -> Result<()> {
     let old = tokens_of(donor)?;
     let translate = |id: &Value| -> Option<Value> {

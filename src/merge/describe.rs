@@ -7,39 +7,40 @@ use serde_json::Value;
 use super::input::Input;
 use super::plan::{Plan, Stacking};
 use super::recipe::ModelRef;
-use crate::arch::Mixer;
+use crate::arch::{Mixer, Network};
 use crate::format::gguf;
 use crate::tensor::Dtype;
 use crate::text;
 
 const DEPTH_KEYS: [&str; 6] = ["num_hidden_layers", "n_layer", "n_layers", "num_layers", "depth", "encoder_layers"];
 
-/// Settings that change what the same weights compute.
-const FORWARD_KEYS: [&str; 10] = [
-    "model_type",
-    "num_attention_heads",
-    "num_key_value_heads",
-    "rope_theta",
-    "rope_scaling",
-    "rope_parameters",
-    "rms_norm_eps",
-    "layer_norm_epsilon",
-    "hidden_act",
-    "sliding_window",
-];
+/// The settings that change what the same weights compute, however the model spells them.
+fn forward_settings(input: &Input) -> Vec<(&'static str, String)> {
+    let Some(Network { architecture, hyper, .. }) = &input.network else {
+        let keys = ["model_type", "num_attention_heads", "rope_theta", "rope_scaling", "rope_parameters", "hidden_act"];
+        return keys.into_iter().filter_map(|key| Some((key, input.text_config().get(key)?.to_string()))).collect();
+    };
+    let window = hyper.mixers.iter().find(|mixer| matches!(mixer, Mixer::Sliding(_)));
+    let scales = [hyper.attention_scale, hyper.embedding_scale, hyper.residual_scale, hyper.logit_scale];
+    vec![
+        ("model_type", architecture.model_types[0].into()),
+        ("the attention heads", format!("{} over {}", hyper.heads, hyper.kv_heads)),
+        ("rope_theta", hyper.rope.base.to_string()),
+        ("rope scaling", format!("{:?}", hyper.rope.scaling)),
+        ("the norm's epsilon", hyper.eps.to_string()),
+        ("the activation", format!("{:?}", hyper.activation)),
+        ("biases", format!("{:?}", [hyper.qkv_bias, hyper.attention_output_bias, hyper.mlp_bias])),
+        ("the sliding window", format!("{window:?}")),
+        ("scale factors", format!("{scales:?}")),
+    ]
+}
 
 pub fn disagreements(donor: &Input, other: &Input) -> Option<String> {
-    let (ours, theirs) = (donor.text_config(), other.text_config());
-    let differs = |key: &&str| {
-        ours.get(key)
-            .zip(theirs.get(key))
-            .is_some_and(|(a, b)| a != b && a.as_f64().is_none_or(|a| Some(a) != b.as_f64()))
+    let theirs: BTreeMap<_, _> = forward_settings(other).into_iter().collect();
+    let differing = |(name, ours): (&str, String)| {
+        theirs.get(name).filter(|theirs| **theirs != ours).map(|theirs| format!("{name} ({ours} and {theirs})"))
     };
-    let found: Vec<_> = FORWARD_KEYS
-        .into_iter()
-        .filter(differs)
-        .map(|key| format!("{key} ({} and {})", ours[key], theirs[key]))
-        .collect();
+    let found: Vec<_> = forward_settings(donor).into_iter().filter_map(differing).collect();
     (!found.is_empty()).then(|| {
         format!("{} and {} disagree on {}; the first is kept", donor.label, other.label, text::some_of(&found))
     })
@@ -68,13 +69,7 @@ fn section<'a>(config: &'a mut Value, key: &str) -> &'a mut Value {
     if config[key].is_object() { &mut config[key] } else { config }
 }
 
-pub fn config(
-    donor: &Input,
-    inputs: &BTreeMap<ModelRef, Input>,
-    plan: &Plan,
-    rows: Option<usize>,
-    untied: bool,
-) -> Value {
+pub fn config(donor: &Input, inputs: &BTreeMap<ModelRef, Input>, plan: &Plan, untied: bool) -> Value {
     let mut config = donor.config().clone();
     if config.is_null() {
         return config;
@@ -82,7 +77,8 @@ pub fn config(
     if let Some(name) = main_type(plan).and_then(Dtype::torch_name) {
         set_dtype(&mut config, name, true);
     }
-    if let Some(rows) = rows {
+    let embedding = plan.jobs.iter().find(|job| Some(&job.info.name) == donor.embedding.as_ref());
+    if let Some(&rows) = embedding.and_then(|job| job.info.shape.first()) {
         section(&mut config, "text_config")["vocab_size"] = rows.into();
     }
     if untied {

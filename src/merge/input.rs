@@ -4,8 +4,10 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 
 use serde_json::Value;
 
+use super::recipe::{ModelRef, Recipe};
+use super::{describe, lora};
 use crate::arch::Network;
-use crate::format::{Description, Model, Tensor};
+use crate::format::{Description, Files, Model, Tensor};
 use crate::tensor::{Dtype, layer_of};
 use crate::{Error, Result, text};
 
@@ -50,6 +52,14 @@ pub fn main_stack<'a>(tensors: impl IntoIterator<Item = (&'a str, usize)>) -> Op
 }
 
 impl Input {
+    /// A model that lends only its tokenizer, and so needs no weights.
+    pub fn tokenizer_only(files: &Files) -> Result<Self> {
+        let config = Description::Config(files.json("config.json")?.unwrap_or_default());
+        let (label, model) = (files.name.clone(), Model::new(files.clone(), config, Vec::new())?);
+        let (tensors, head, checkpoint_names) = Default::default();
+        Ok(Self { label, model, network: None, tensors, embedding: None, head, checkpoint_names })
+    }
+
     pub fn new(model: Model, warnings: &mut Vec<String>) -> Result<Self> {
         let label = model.name().to_owned();
         let packed = model
@@ -137,8 +147,7 @@ impl Input {
     }
 
     pub fn vocabulary_rows(&self) -> Option<usize> {
-        let embedding =
-            self.embedding.as_ref().and_then(|name| self.model.tensor(name).or(Some(&self.tensors.get(name)?.tensor)));
+        let embedding = self.embedding.as_ref().and_then(|name| Some(&self.tensors.get(name)?.tensor));
         let stated = match &self.model.description {
             Description::Config(_) => self.text_config()["vocab_size"].as_u64().map(|rows| rows as usize),
             Description::Gguf(metadata) => Some(metadata.items(crate::runtime::vocabulary::TOKENS).len()),
@@ -201,4 +210,39 @@ impl Input {
 /// Whether a tensor outside the layers is used before them.
 pub fn comes_first(name: &str) -> bool {
     ["embed", "embd", "wte.", "wpe.", "shared."].iter().any(|part| name.contains(part)) && !name.contains("embed_out")
+}
+
+/// Every model that the recipe names, with its adapter folded in.
+pub fn open_all(recipe: &Recipe, files: &[Files], warnings: &mut Vec<String>) -> Result<BTreeMap<ModelRef, Input>> {
+    let files_at =
+        |index: usize| files.get(index).ok_or_else(|| Error::input("the recipe names an input that it was not given"));
+    let models = recipe.models();
+    let mut inputs: BTreeMap<ModelRef, Input> = BTreeMap::new();
+    for &reference in &models {
+        let (files, is_merged) = (
+            files_at(reference.model)?,
+            reference == models[0] || recipe.sources().any(|source| source.model == reference),
+        );
+        let mut input = match Model::open(files.clone()) {
+            Err(_) if !is_merged => Input::tokenizer_only(files)?,
+            model => Input::new(model?, warnings)?,
+        };
+        if let Some(adapter) = reference.lora {
+            lora::apply(&mut input, files_at(adapter)?)?;
+        }
+        if let Some(donor) = inputs.get(&models[0]) {
+            if donor.model.is_gguf() != input.model.is_gguf() {
+                return Err(Error::input(format!(
+                    "{} and {} are a checkpoint and a GGUF file",
+                    donor.label, input.label
+                ))
+                .cause("the two formats name and order their weights differently")
+                .hint("run `scruple convert` on the checkpoint, and merge the GGUF files"));
+            }
+            input.adopt_names(donor);
+            warnings.extend(describe::disagreements(donor, &input).filter(|_| is_merged));
+        }
+        inputs.insert(reference, input);
+    }
+    Ok(inputs)
 }

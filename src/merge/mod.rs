@@ -9,6 +9,7 @@ mod input;
 mod job;
 mod lora;
 mod methods;
+mod packaging;
 mod parse;
 mod plan;
 pub mod recipe;
@@ -24,29 +25,21 @@ use serde::Serialize;
 pub use parse::{Document, parse};
 pub use recipe::{Options, Recipe};
 
+use crate::arch::Network;
+use crate::format::Files;
 use crate::format::output::{Build, Declared, OutputTensor};
-use crate::format::{Description, Files, MemoryBlob, Model, gguf, safetensors};
 use crate::tensor::Dtype;
 use crate::{Error, Result, text};
 use input::Input;
 use job::{Job, Values};
 use methods::Method;
-use recipe::ModelRef;
+use packaging::Packaging;
 
 /// Changes whenever the same inputs would give other bytes.
 pub const VERSION: u32 = 1;
 
 pub fn method_names() -> impl Iterator<Item = &'static str> {
     Method::names()
-}
-
-enum Packaging {
-    /// The files that go beside the weights.
-    Checkpoint {
-        companions: Files,
-        shard_bytes: u64,
-    },
-    Gguf(gguf::Metadata),
 }
 
 pub struct Merge {
@@ -72,61 +65,31 @@ pub struct StepInput {
     pub parameters: BTreeMap<&'static str, f64>,
 }
 
-fn open_inputs(recipe: &Recipe, files: &[Files], warnings: &mut Vec<String>) -> Result<BTreeMap<ModelRef, Input>> {
-    let files_at =
-        |index: usize| files.get(index).ok_or_else(|| Error::input("the recipe names an input that it was not given"));
-    let models = recipe.models();
-    let mut inputs: BTreeMap<ModelRef, Input> = BTreeMap::new();
-    for &reference in &models {
-        let mut input = Input::new(Model::open(files_at(reference.model)?.clone())?, warnings)?;
-        if let Some(adapter) = reference.lora {
-            lora::apply(&mut input, files_at(adapter)?)?;
-        }
-        if let Some(donor) = inputs.get(&models[0]) {
-            if donor.model.is_gguf() != input.model.is_gguf() {
-                return Err(Error::input(format!(
-                    "{} and {} are a checkpoint and a GGUF file",
-                    donor.label, input.label
-                ))
-                .cause("the two formats name and order their weights differently")
-                .hint("run `scruple convert` on the checkpoint, and merge the GGUF files"));
-            }
-            input.adopt_names(donor);
-            warnings.extend(describe::disagreements(donor, &input));
-        }
-        inputs.insert(reference, input);
-    }
-    Ok(inputs)
-}
-
 impl Merge {
     /// `files` are the inputs, at the positions that the recipe refers to.
     pub fn plan(recipe: &Recipe, files: &[Files]) -> Result<Self> {
         let method = Method::named(&recipe.method)?;
         let donor = recipe.donor().ok_or_else(|| Error::input("the recipe names no model"))?;
         let mut warnings = Vec::new();
-        let mut inputs = open_inputs(recipe, files, &mut warnings)?;
-        let has_head = |input: &Input| input.tensors.contains_key(&input.head);
-        let untied =
-            inputs.values().any(has_head) && inputs.values().any(|input| input.model.tensor(&input.head).is_none());
+        let mut inputs = input::open_all(recipe, files, &mut warnings)?;
+        let ends: Vec<_> = recipe.end_models().iter().map(|model| &inputs[model]).collect();
+        let untied = ends.iter().any(|input| input.tensors.contains_key(&input.head))
+            && ends.iter().any(|input| input.model.tensor(&input.head).is_none());
         if untied {
             inputs.values_mut().for_each(Input::untie);
         }
-        let (vocabulary, rows) = match &recipe.tokenizer {
-            Some(_) if inputs[&donor].model.is_gguf() => {
-                return Err(
-                    Error::input("tokenizer rules do not apply to GGUF files").hint("merge the checkpoints instead")
-                );
+        let rows_before = inputs[&donor].vocabulary_rows().unwrap_or(0);
+        let vocabulary = match &recipe.tokenizer {
+            _ if inputs[&donor].model.is_gguf()
+                && (recipe.tokenizer.is_some() || recipe.options.truncate_embeddings) =>
+            {
+                return Err(Error::input("the vocabulary of a GGUF file cannot be changed")
+                    .hint("merge the checkpoints instead"));
             }
-            Some(rules) => {
-                let before = inputs[&donor].vocabulary_rows().unwrap_or(0);
-                let vocabulary = vocabulary::align(recipe, rules, &mut inputs)?;
-                warnings.extend(shrinkage(before, vocabulary.rows));
-                let rows = Some(vocabulary.rows);
-                (Some(vocabulary), rows)
-            }
-            None => (None, vocabulary::require_same(recipe, &mut inputs)?),
+            Some(rules) => Some(vocabulary::align(recipe, rules, &mut inputs)?),
+            None => vocabulary::require_same(recipe, &mut inputs, &mut warnings)?,
         };
+        warnings.extend(vocabulary.iter().filter_map(|vocabulary| vocabulary::shrinkage(rows_before, vocabulary.rows)));
 
         let plan = plan::Planner { recipe, method, inputs: &inputs, donor: &inputs[&donor] }.plan()?;
         if plan.partial.len() == plan.jobs.len() {
@@ -141,35 +104,22 @@ impl Merge {
             warnings.push("t is outside 0 to 1, so the merge extrapolates".into());
         }
 
-        let models = recipe.models();
-        let template = recipe
-            .chat_template
-            .as_ref()
-            .map(|setting| companions::chat_template(setting, models.iter().map(|model| &inputs[model])));
-        let template = template.transpose()?.flatten();
-        let packaging = if let Description::Gguf(metadata) = &inputs[&donor].model.description {
-            let mut metadata = describe::metadata(metadata, &inputs, &plan);
-            template.iter().for_each(|template| metadata.set("tokenizer.chat_template", template.as_str()));
-            Packaging::Gguf(metadata)
-        } else {
-            let mut companions = Files { name: "the merge".into(), ..Files::default() };
-            let mut config = describe::config(&inputs[&donor], &inputs, &plan, rows, untied);
-            let speaker = vocabulary.as_ref().map_or(donor, |vocabulary| vocabulary.source);
-            companions::copy(&mut companions, &inputs[&donor], &inputs[&speaker]);
-            if let Some(vocabulary) = &vocabulary {
-                companions::extend_tokenizer(&mut companions, vocabulary, &inputs)?;
-                if speaker != donor {
-                    companions::translate_ids(&mut companions, &mut config, &inputs[&donor], vocabulary)?;
-                }
-            }
-            template.iter().try_for_each(|template| companions::set_chat_template(&mut companions, template))?;
-            if !config.is_null() {
-                companions.entries.insert("config.json".into(), MemoryBlob::json("config.json", &config));
-            }
-            Packaging::Checkpoint { companions, shard_bytes: recipe.options.shard_bytes }
-        };
+        let packaging = Packaging::new(recipe, &inputs, &plan, vocabulary.as_ref(), untied)?;
         warnings.dedup();
-        Ok(Self { jobs: plan.jobs.into_iter().map(Arc::new).collect(), packaging, warnings })
+        let merge = Self { jobs: plan.jobs.into_iter().map(Arc::new).collect(), packaging, warnings };
+        // Each slice may be sound and the stack still not fit one configuration.
+        if !plan.stackings.is_empty()
+            && let Ok(network) = Network::open(&merge.packaging.preview(merge.tensors()?)?)
+        {
+            network
+                .require_sound()
+                .map_err(|error| error.hint("stack layers from models of one architecture and size"))?;
+        }
+        Ok(merge)
+    }
+
+    fn tensors(&self) -> Result<Vec<OutputTensor>> {
+        self.jobs.iter().map(output_of).collect()
     }
 
     pub fn steps(&self) -> Vec<Step> {
@@ -190,14 +140,6 @@ impl Merge {
         };
         self.jobs.iter().map(step).collect()
     }
-}
-
-/// Tokenizer rules drop an embedding's padding, which surprises people.
-fn shrinkage(before: usize, after: usize) -> Option<String> {
-    let restoring = (0..20).map(|power| 1_usize << power).find(|&multiple| after.next_multiple_of(multiple) == before);
-    let advice =
-        restoring.map_or(String::new(), |multiple| format!("; `pad_to_multiple_of: {multiple}` keeps the size"));
-    (after < before).then(|| format!("the embedding shrinks from {before} rows to {after}{advice}"))
 }
 
 fn output_of(job: &Arc<Job>) -> Result<OutputTensor> {
@@ -239,14 +181,6 @@ impl Build for Merge {
     }
 
     fn output(&self) -> Result<Files> {
-        let tensors = self.jobs.iter().map(output_of).collect::<Result<_>>()?;
-        Ok(match &self.packaging {
-            Packaging::Gguf(metadata) => Files::single(gguf::file("the merge", metadata, tensors)),
-            Packaging::Checkpoint { companions, shard_bytes } => {
-                let mut files = companions.clone();
-                safetensors::add_shards(&mut files, tensors, *shard_bytes);
-                files
-            }
-        })
+        Ok(self.packaging.wrap(self.tensors()?))
     }
 }

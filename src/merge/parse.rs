@@ -1,6 +1,7 @@
 //! Reads mergekit's YAML into [`Recipe`]s.
 
 use serde_json::Value;
+use serde_saphyr::DuplicateKeyPolicy;
 
 use super::methods::{Base, Method};
 use super::recipe::*;
@@ -35,12 +36,22 @@ pub struct Document {
 
 /// The documents of a recipe file, each after those that it uses. The last is the final output.
 pub fn parse(yaml: &str, file: &str, options: &Options) -> Result<Vec<Document>> {
+    let load = |duplicate_keys| -> std::result::Result<Vec<Value>, _> {
+        serde_saphyr::from_multiple_with_options(
+            yaml,
+            serde_saphyr::options! { strict_booleans: true, duplicate_keys: duplicate_keys },
+        )
+    };
     let read = || {
-        let values: Vec<Value> =
-            serde_saphyr::from_multiple_with_options(yaml, serde_saphyr::options! { strict_booleans: true })
-                .map_err(|error| Error::input(error.without_snippet().to_string()).hint("correct the YAML there"))?;
+        let values = load(DuplicateKeyPolicy::LastWins)
+            .map_err(|error| Error::input(error.without_snippet().to_string()).hint("correct the YAML there"))?;
         let documents = values.iter().map(|value| Parser::document(&Node::root(value), options));
-        in_dependency_order(documents.collect::<Result<_>>()?)
+        let mut documents: Vec<_> = documents.collect::<Result<_>>()?;
+        if let (Some(first), Err(error)) = (documents.first_mut(), load(DuplicateKeyPolicy::Error)) {
+            let line = error.location().map_or(String::new(), |place| format!(" on line {}", place.line()));
+            first.warnings.push(format!("a key is repeated{line}; as in mergekit, the last value counts"));
+        }
+        in_dependency_order(documents)
     };
     read().map_err(|error| error.within(format!("{file} is not a valid recipe")))
 }
@@ -121,7 +132,7 @@ impl Parser {
             // A seed that changes nothing must not make a merge look new.
             options: Options { seed: if method.random { options.seed } else { 0 }, ..options.clone() },
         };
-        let name = root.get("name").map(|node| node.text()).transpose()?;
+        let name = root.get("name").and_then(|node| node.text().ok());
         Ok(Document { name, recipe, inputs: parser.inputs, warnings: parser.warnings })
     }
 

@@ -79,6 +79,10 @@ impl Planner<'_> {
         }
     }
 
+    fn is_base(&self, slice: &Slice, source: &Source) -> bool {
+        self.method.base != Base::Ordinary && Some(source.model) == slice.base
+    }
+
     fn depth(&self, source: &Source, stack: &str) -> usize {
         let layers = self.inputs[&source.model].tensors.keys().filter_map(|name| layer_of(name));
         layers.filter(|(prefix, ..)| *prefix == stack).map(|(_, layer, _)| layer.saturating_add(1)).max().unwrap_or(0)
@@ -111,7 +115,11 @@ impl Planner<'_> {
         for slice in &module.slices {
             self.plan_layers(module, slice, stack, &mut stacked, plan)?;
         }
-        plan_end(last, &last.sources, false, plan)?;
+        // mergekit takes the head from no more sources than the embedding, where the method allows.
+        let fewer = &last.sources[..last.sources.len().min(first.sources.len())];
+        let has_base = fewer.iter().any(|source| self.is_base(last, source));
+        let suffices = self.method.accepts(has_base, fewer.len() - usize::from(has_base));
+        plan_end(last, if suffices { fewer } else { &last.sources }, false, plan)?;
         if first.sources.iter().any(|source| source.layers.is_some()) {
             if stacked.is_empty() || stacked.len() > MAX_LAYERS {
                 return Err(Error::input(format!(
@@ -193,12 +201,10 @@ impl Planner<'_> {
             return Err(Error::input(format!("{name} is {a} in {} but {b} in {}", first.label, other.label))
                 .hint("merge models of one architecture and size"));
         }
-        let is_base = |source: &Source| self.method.base != Base::Ordinary && Some(source.model) == place.slice.base;
+        let is_base = |source: &Source| self.is_base(place.slice, source);
         holders.sort_by_key(|(source, ..)| !is_base(source));
         let has_base = is_base(holders[0].0);
-        let others = holders.len() - usize::from(has_base);
-        let usable = self.method.others.contains(&others)
-            && (has_base || !matches!(self.method.base, Base::Origin | Base::First));
+        let usable = self.method.accepts(has_base, holders.len() - usize::from(has_base));
         if holders.len() < place.sources.len() {
             plan.partial.push(name.into());
         }

@@ -141,6 +141,14 @@ impl Recipe {
         self.base.or_else(|| self.sources().next().map(|source| source.model))
     }
 
+    /// The donor, and the models whose embedding or head reaches the output.
+    pub fn end_models(&self) -> Vec<ModelRef> {
+        let ends = self.modules.iter().flat_map(|module| [module.slices.first(), module.slices.last()]).flatten();
+        let sources: Vec<_> =
+            ends.flat_map(|slice| &slice.sources).map(|source| source.model).chain(self.donor()).collect();
+        self.models().into_iter().filter(|model| sources.contains(model)).collect()
+    }
+
     /// Every model that the recipe names: the donor, then the rest in recipe order.
     pub fn models(&self) -> Vec<ModelRef> {
         let mut named: Vec<_> = self.donor().into_iter().chain(self.sources().map(|source| source.model)).collect();

@@ -37,10 +37,12 @@ pub enum Grain {
     Rows,
 }
 
+type StripFunction = dyn Fn(&mut Strip, &mut [f32]) + Send + Sync;
+
 /// Computes what is added to the base, or the output itself where there is no base.
 pub struct Kernel {
     pub grain: Grain,
-    pub run: Box<dyn Fn(&mut Strip, &mut [f32]) + Send + Sync>,
+    pub run: Box<StripFunction>,
 }
 
 impl Kernel {

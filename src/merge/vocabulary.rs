@@ -9,12 +9,12 @@ use super::recipe::{ModelRef, Recipe, RowSource, TokenizerRules, VocabularySourc
 use crate::format::Tensor;
 use crate::format::output::OutputTensor;
 use crate::parallel::spans;
-use crate::runtime::Tokenizer;
+use crate::runtime::{Tokenizer, older_files};
 use crate::tensor::kernels;
-use crate::{Error, Result};
+use crate::{Error, Result, text};
 
 const UNION_HINT: &str = "add `tokenizer: {source: union}` to the recipe, to line the embeddings up by token";
-const MAX_ROWS: usize = 1 << 21;
+const MAX_ROWS: usize = older_files::MAX_TOKENS as usize;
 
 /// The output's tokens.
 pub struct Vocabulary {
@@ -39,15 +39,23 @@ pub fn tokens_of(input: &Input) -> Result<Vec<Option<String>>> {
 }
 
 /// Without tokenizer rules, rows merge by index, so every index must mean one token.
-/// Returns the number of rows if embeddings were cut.
-pub fn require_same(recipe: &Recipe, inputs: &mut BTreeMap<ModelRef, Input>) -> Result<Option<usize>> {
-    let models = recipe.models();
+/// Returns the vocabulary that is left if embeddings were cut.
+pub fn require_same(
+    recipe: &Recipe,
+    inputs: &mut BTreeMap<ModelRef, Input>,
+    warnings: &mut Vec<String>,
+) -> Result<Option<Vocabulary>> {
+    let models = recipe.end_models();
     let sizes = || models.iter().filter_map(|model| inputs[model].vocabulary_rows());
     let cut =
         sizes().min().filter(|&smallest| recipe.options.truncate_embeddings && sizes().any(|rows| rows != smallest));
     let donor = &inputs[&models[0]];
-    let tokenizer_file = |input: &Input| input.model.files.text(Tokenizer::FILE);
-    let (donor_file, mut donor_tokens) = (tokenizer_file(donor)?, None);
+    let tokenizer_files = |input: &Input| {
+        let present =
+            older_files::FILES.iter().chain(&["added_tokens.json"]).filter_map(|name| input.model.files.get(name));
+        present.map(|blob| blob.read_vec(0, blob.size().min(text::MAX_TEXT_BYTES) as usize)).collect::<Result<Vec<_>>>()
+    };
+    let (donor_files, donor_tokens) = (tokenizer_files(donor)?, std::cell::LazyCell::new(|| tokens_of(donor)));
     for other in models[1..].iter().map(|model| &inputs[model]) {
         let differ = |how: String| {
             let hint =
@@ -64,14 +72,17 @@ pub fn require_same(recipe: &Recipe, inputs: &mut BTreeMap<ModelRef, Input>) -> 
                 donor.embedding.as_deref().unwrap_or("the embedding")
             )));
         }
-        if !donor.model.is_gguf() && donor_file.as_ref().zip(tokenizer_file(other)?).is_none_or(|(a, b)| *a == b) {
+        if !donor.model.is_gguf() && donor_files == tokenizer_files(other)? {
             continue;
         }
-        if donor_tokens.is_none() {
-            donor_tokens = Some(tokens_of(donor)?);
-        }
-        let pairs = donor_tokens.iter().flatten().zip(tokens_of(other)?).enumerate();
-        for (id, (a, b)) in pairs {
+        let (ours, theirs) = match (&*donor_tokens, &tokens_of(other)) {
+            (Ok(ours), Ok(theirs)) => (ours, theirs.clone()),
+            (Err(error), _) | (_, Err(error)) => {
+                warnings.push(format!("rows merge by index, with no check that the tokens agree: {error}"));
+                continue;
+            }
+        };
+        for (id, (a, b)) in ours.iter().zip(theirs).enumerate() {
             if let (Some(a), Some(b)) = (a, b)
                 && *a != b
             {
@@ -79,14 +90,15 @@ pub fn require_same(recipe: &Recipe, inputs: &mut BTreeMap<ModelRef, Input>) -> 
             }
         }
     }
-    if let Some(rows) = cut {
-        for input in inputs.values_mut() {
-            for name in input.vocabulary_tensors() {
-                input.tensors.entry(name).and_modify(|held| held.tensor.info.shape[0] = rows);
-            }
+    let Some(rows) = cut else { return Ok(None) };
+    let mut tokens = donor_tokens.clone().unwrap_or_default();
+    tokens.truncate(rows);
+    for (_, input) in inputs.iter_mut().filter(|(model, _)| models.contains(model)) {
+        for name in input.vocabulary_tensors() {
+            input.tensors.entry(name).and_modify(|held| held.tensor.info.shape[0] = rows);
         }
     }
-    Ok(cut)
+    Ok(Some(Vocabulary { source: models[0], own: tokens.len(), tokens, rows }))
 }
 
 /// The rows whose mean is one output row: each by a model's position and a row of its own.
@@ -218,4 +230,12 @@ fn rearranged(like: &Tensor, tables: Vec<Option<Tensor>>, layout: Arc<Vec<Row>>,
         Ok(values[range.start % width..][..range.len()].to_vec())
     };
     OutputTensor::computed(like.info.name.clone(), shape, compute).into_tensor()
+}
+
+/// Tokenizer rules drop an embedding's padding, which surprises people.
+pub fn shrinkage(before: usize, after: usize) -> Option<String> {
+    let restoring = (0..20).map(|power| 1_usize << power).find(|&multiple| after.next_multiple_of(multiple) == before);
+    let advice =
+        restoring.map_or(String::new(), |multiple| format!("; `pad_to_multiple_of: {multiple}` keeps the size"));
+    (after < before).then(|| format!("the embedding shrinks from {before} rows to {after}{advice}"))
 }

@@ -31,9 +31,10 @@ impl<'a> Node<'a> {
         Self { value, path: if self.path.is_empty() { key.into() } else { format!("{}.{key}", self.path) } }
     }
 
-    /// A key that is absent and one that is null are the same.
+    /// A key that is absent and one that is null or empty are the same.
     pub fn get(&self, key: &str) -> Option<Self> {
-        self.value.get(key).filter(|value| !value.is_null()).map(|value| self.child(key, value))
+        let is_empty = |value: &Value| value.is_null() || value == "" || value.as_array().is_some_and(Vec::is_empty);
+        self.value.get(key).filter(|value| !is_empty(value)).map(|value| self.child(key, value))
     }
 
     pub fn require(&self, key: &str) -> Result<Self> {

@@ -1,11 +1,12 @@
 //! The one place where records, sidecars and git's index change.
 
 use std::collections::BTreeSet;
-use std::fs::{self, File, TryLockError};
+use std::fs;
 use std::sync::Arc;
 
 use super::git::fields;
 use super::ignore::{ATTRIBUTES_FILE, ignore_file};
+use super::lock::Lock;
 use super::path::record_file;
 use super::{Repo, RepoPath};
 use crate::record::Record;
@@ -30,32 +31,7 @@ pub enum Commit {
     All(String),
 }
 
-/// Held while the work tree's bookkeeping changes. The system frees it if its holder is killed.
-pub struct Lock(File);
-
-impl Drop for Lock {
-    /// A daemon that git started may have inherited the file, so closing it would not be enough.
-    fn drop(&mut self) {
-        let _ = self.0.unlock();
-    }
-}
-
 impl Repo {
-    pub(super) fn lock(&self) -> Result<Lock> {
-        let path = self.common.join("scruple/lock");
-        durable::create_folder(&self.common.join("scruple"))?;
-        let file = File::options().read(true).append(true).create(true).open(&path).cannot("open", &path)?;
-        for _ in 0..200 {
-            match file.try_lock() {
-                Err(TryLockError::WouldBlock) => std::thread::sleep(std::time::Duration::from_millis(10)),
-                Err(TryLockError::Error(error)) => return Err(error).cannot("lock", &path),
-                Ok(()) => return Ok(Lock(file)),
-            }
-        }
-        self.progress.warn("waiting for another scruple command to finish its commit");
-        file.lock().cannot("lock", &path).map(|()| Lock(file))
-    }
-
     /// Refuses a path that cannot take a sidecar.
     pub fn require_trackable(&self, path: &RepoPath) -> Result<()> {
         let sidecar = self.writable(&path.sidecar())?;
@@ -68,6 +44,11 @@ impl Repo {
                 return Err(Error::input(format!("{path} overlaps the artifact {other}"))
                     .hint("one artifact cannot lie inside another; use another path"));
             }
+        }
+        let mut folders = sidecar.ancestors().skip(1).take_while(|folder| *folder != self.root);
+        if let Some(inner) = folders.find(|folder| folder.join(".git").exists()) {
+            return Err(Error::input(format!("{path} lies in another git repository, {}", inner.display()))
+                .hint("run scruple there, or add that whole folder"));
         }
         match sidecar.ancestors().skip(1).find(|folder| folder.exists()).filter(|folder| !folder.is_dir()) {
             Some(file) => {
@@ -103,7 +84,9 @@ impl Repo {
                 files.insert(self.write_if_changed(path.sidecar(), record)?);
             } else {
                 let sidecar = self.writable(&path.sidecar())?;
-                fs::remove_file(&sidecar).cannot("remove", &sidecar)?;
+                if sidecar.exists() {
+                    fs::remove_file(&sidecar).cannot("remove", &sidecar)?;
+                }
                 removed.push(path);
             }
         }
@@ -116,7 +99,7 @@ impl Repo {
         }
         let removed = removed.into_iter().map(RepoPath::sidecar).collect();
         self.stage_and_commit(files.into_iter().collect(), removed, commit, &lock).map_err(|error| {
-            error.hint("the result is stored and its records are written; put right what git reports, then run the command again")
+            error.hint("the result and its records are kept; put right what git reports, then run the command again or `scruple commit`")
         })
     }
 
@@ -132,7 +115,7 @@ impl Repo {
         mut files: Vec<String>,
         removed: Vec<String>,
         commit: &Commit,
-        Lock(lock): &Lock,
+        lock: &Lock,
     ) -> Result<Option<String>> {
         // Forced, because users often ignore the whole folder that their models are in.
         if !files.is_empty() {

@@ -2,16 +2,17 @@
 //!
 //! Invariant: a copy is replaced or removed only if every file in it can be had again.
 
+use std::collections::{BTreeMap, HashSet};
 use std::path::Path;
 
 use serde::Serialize;
 
 use super::copy::Copy;
+use super::examine::Examined;
 use super::place::remove_copy;
-use super::status::Examined;
 use super::{Change, Commit, Repo, RepoPath, Stored};
-use crate::progress::{Task, Unit};
-use crate::record::{Artifact, ArtifactId};
+use crate::format::Files;
+use crate::record::{Artifact, ArtifactId, BlockId};
 use crate::{Error, Result, text};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,16 +34,58 @@ fn unsaved(files: &[String], hint: &str) -> Result<()> {
     if files.is_empty() {
         return Ok(());
     }
-    Err(Error::input(format!("this would overwrite what is not saved in the store: {}", text::some_of(files)))
+    Err(Error::input(format!("this would overwrite what the store has no sound copy of: {}", text::some_of(files)))
         .hint(hint))
 }
 
+/// How sure scruple must be that the store has a file.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Proof {
+    /// Enough to start work that will replace the copy later.
+    Listed,
+    /// Needed to replace it: if the stored one is damaged, the copy is the only good one.
+    ReadBack,
+}
+
 impl Repo {
+    /// The files of a copy whose bytes could not be had again if it were replaced.
+    fn unsaved_files(
+        &mut self,
+        path: Option<&RepoPath>,
+        found: &Examined,
+        incoming: Option<&Artifact>,
+        proof: Proof,
+    ) -> Result<Vec<String>> {
+        let ids_in = |artifact: &Artifact| artifact.files.iter().map(|file| file.id).collect::<Vec<_>>();
+        let incoming: HashSet<_> = incoming.into_iter().flat_map(ids_in).collect();
+        let leaving: Vec<_> = found.ids.iter().filter(|(_, id)| id.is_none_or(|id| !incoming.contains(&id))).collect();
+        if leaving.is_empty() {
+            return Ok(Vec::new());
+        }
+        // Bytes in the store are within reach only if some record names them.
+        let mut named: HashSet<BlockId> =
+            self.records()?.iter().filter_map(|record| record.artifact()).flat_map(ids_in).collect();
+        if let Some(path) = path.filter(|_| leaving.iter().any(|(_, id)| id.is_some_and(|id| !named.contains(&id)))) {
+            named.extend(self.versions(path)?.iter().filter_map(|record| record.artifact()).flat_map(ids_in));
+        }
+        let mut unsaved = Vec::new();
+        for (file, id) in leaving {
+            let name = Files::name_of(&found.copy.name, file);
+            let is_saved = match id.filter(|id| named.contains(id)) {
+                Some(id) if proof == Proof::ReadBack => self.store.confirm(id, &name, &*self.progress)?,
+                Some(id) => self.store.has_file(id)?,
+                None => false,
+            };
+            unsaved.extend((!is_saved).then_some(name));
+        }
+        Ok(unsaved)
+    }
+
     /// Refuses a path that a new artifact could not be put at without losing something.
     pub fn require_free(&mut self, path: &RepoPath, incoming: Option<&Artifact>) -> Result<()> {
         self.require_trackable(path)?;
         let found = self.with_cache(|cache| self.examine(self.scan(path)?, cache))?;
-        let files = self.unsaved_files(Some(path), &found, incoming)?;
+        let files = self.unsaved_files(Some(path), &found, incoming, Proof::Listed)?;
         unsaved(&files, &format!("choose another output path, move that away, or save it with `scruple add {path}`"))
     }
 
@@ -61,10 +104,10 @@ impl Repo {
         {
             self.store.files(artifact, path.as_str())?;
             if overwrite == Overwrite::OnlySaved {
-                at_risk.extend(self.unsaved_files(Some(path), found, Some(artifact))?);
+                at_risk.extend(self.unsaved_files(Some(path), found, Some(artifact), Proof::ReadBack)?);
             }
         }
-        unsaved(&at_risk, "save the changes with `scruple commit`, or discard them with --force").map(|()| copies)
+        unsaved(&at_risk, "save it with `scruple add PATH`, or discard it with --force").map(|()| copies)
     }
 
     fn place_all(&self, targets: &[(&RepoPath, &Artifact)], copies: &[Examined]) -> Result<Vec<CheckedOut>> {
@@ -115,7 +158,9 @@ impl Repo {
                 Error::input(format!("{} is at no path in the work tree", version.name))
                     .hint("export it with -o DEST, or name it as REV:PATH")
             })?;
-            if self.sidecar(path)?.map(|record| record.id()) != Some(version.record.id()) {
+            if self.sidecar(path)?.map(|record| record.id()) != Some(version.record.id())
+                || self.require_merged(path).is_err()
+            {
                 self.require_trackable(path)?;
                 change.sidecars.push((path.clone(), Some(version.record.clone())));
                 // Its scores and verifications come with it from another branch.
@@ -131,7 +176,8 @@ impl Repo {
         Ok(placed)
     }
 
-    /// Writes an untracked copy. Files at the destination that the artifact lacks are left alone.
+    /// Writes an untracked copy. Other files at the destination are left alone, except the weights
+    /// of an earlier export, which a loader might prefer to the new ones.
     pub fn export(&mut self, version: &Stored, destination: &Path, overwrite: Overwrite) -> Result<CheckedOut> {
         let (artifact, name) = (version.artifact(), destination.display().to_string());
         let located = self.locate(destination);
@@ -141,11 +187,29 @@ impl Repo {
             return Err(Error::input(format!("{} is a {wanted}, and {name} is not", version.name))
                 .hint(format!("give -o the name of the new {wanted}")));
         }
-        let copy = Copy::scan(&located, &name, Some(artifact.files.iter().map(|file| file.path.clone()).collect()))?;
+        let own: Vec<_> = artifact.files.iter().map(|file| file.path.clone()).collect();
+        let present =
+            located.read_dir().into_iter().flatten().flatten().filter_map(|entry| entry.file_name().into_string().ok());
+        let is_rival = |file: &String| {
+            let is_weights = ["safetensors", "bin"]
+                .iter()
+                .any(|format| text::has_extension(file.trim_end_matches(".index.json"), format));
+            artifact.kind.has_weights()
+                && is_weights
+                && (file.starts_with("model") || file.starts_with("pytorch_model"))
+                && !own.contains(file)
+        };
+        let rivals: Vec<_> = present.filter(is_rival).collect();
+        let found = self.with_cache(|cache| self.examine(Copy::scan(&located, &name, Some(rivals.clone()))?, cache))?;
+        unsaved(
+            &self.unsaved_files(None, &found, Some(artifact), Proof::ReadBack)?,
+            "it would be loaded in place of the export; move it away",
+        )?;
+        let copy = Copy::scan(&located, &name, Some([own, rivals].concat()))?;
         let found = self.with_cache(|cache| self.examine(copy, cache))?;
         if overwrite == Overwrite::OnlySaved {
             unsaved(
-                &self.unsaved_files(None, &found, Some(artifact))?,
+                &self.unsaved_files(None, &found, Some(artifact), Proof::ReadBack)?,
                 "choose another destination, or overwrite it with --force",
             )?;
         }
@@ -168,7 +232,7 @@ impl Repo {
             let bytes = copy.stamps.values().map(|stamp| stamp.size).sum();
             Ok(CheckedOut { path: path.to_string(), id, changed: !copy.is_absent(), bytes })
         };
-        paths.iter().zip(safe).collect::<std::collections::BTreeMap<_, _>>().into_iter().map(remove).collect()
+        paths.iter().zip(safe).collect::<BTreeMap<_, _>>().into_iter().map(remove).collect()
     }
 
     fn require_stored(&self, path: &RepoPath) -> Result<(ArtifactId, Copy)> {
@@ -183,13 +247,14 @@ impl Repo {
                 Error::input(format!("{path} has unsaved changes"))
                     .hint(format!("save them first with `scruple add {path}`"))
             })?;
-            let task =
-                Task::begin(&*self.progress, &format!("Checking the stored {path}"), artifact.size(), Unit::Bytes);
-            self.store.confirm(artifact, path.as_str(), &task).map_err(|error| {
-                error
-                    .within(format!("{path} is the only good copy, so it stays"))
-                    .hint(format!("store it with `scruple add {path}`"))
-            })?;
+            for file in &artifact.files {
+                let name = Files::name_of(path.as_str(), &file.path);
+                if !self.store.confirm(file.id, &name, &*self.progress)? {
+                    let fault = if self.store.has_held(artifact.id) { Error::damage } else { Error::input };
+                    return Err(fault(format!("{name} is the only good copy, so it stays"))
+                        .hint(format!("store it with `scruple add {path}`")));
+                }
+            }
         }
         Ok((record.about(), found.copy))
     }

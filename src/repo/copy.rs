@@ -50,6 +50,8 @@ pub struct Copy {
     pub root: PathBuf,
     /// By relative path. Links are followed.
     pub stamps: BTreeMap<String, Stamp>,
+    /// Entries that cannot be stored, each with the reason. They make a copy modified.
+    pub unusable: BTreeMap<String, &'static str>,
     /// The only files that count, if not all do.
     only: Option<Vec<String>>,
 }
@@ -60,7 +62,7 @@ pub fn file_at(root: &Path, relative: &str) -> PathBuf {
 }
 
 /// Bookkeeping by git, by Hub clients and by scruple is not part of a model.
-fn is_bookkeeping(entry: &walkdir::DirEntry) -> bool {
+pub fn is_bookkeeping(entry: &walkdir::DirEntry) -> bool {
     let name = entry.file_name().to_string_lossy();
     entry.depth() > 0
         && (name == ".git" || name.starts_with(TEMPORARY_PREFIX) || entry.path().ends_with(".cache/huggingface"))
@@ -69,49 +71,49 @@ fn is_bookkeeping(entry: &walkdir::DirEntry) -> bool {
 impl Copy {
     /// Lists the files. There are none if nothing is at `root`.
     pub fn scan(root: &Path, name: &str, only: Option<Vec<String>>) -> Result<Self> {
-        let mut stamps = BTreeMap::new();
-        let entries =
-            walkdir::WalkDir::new(root).follow_links(true).into_iter().filter_entry(|entry| !is_bookkeeping(entry));
+        let (mut stamps, mut unusable) = (BTreeMap::new(), BTreeMap::new());
+        let is_wanted = |path: &Path| {
+            only.as_ref().is_none_or(|only| only.iter().any(|wanted| file_at(root, wanted).starts_with(path)))
+        };
+        let entries = walkdir::WalkDir::new(root)
+            .follow_links(true)
+            .into_iter()
+            .filter_entry(|entry| !is_bookkeeping(entry) && is_wanted(entry.path()));
         for entry in entries.take_while(|_| root.exists()) {
-            let unreadable = |error: walkdir::Error| {
-                let path = error.path().unwrap_or(root).to_owned();
-                match error.into_io_error() {
-                    Some(error) if !path.is_symlink() => Error::io("read", &path, &error),
-                    _ => Error::input(format!("the link {} leads nowhere, or in a circle", path.display()))
-                        .hint("mend or remove the link"),
+            let path =
+                entry.as_ref().map_or_else(|error| error.path().unwrap_or(root), |entry| entry.path()).to_owned();
+            let relative = path.strip_prefix(root).unwrap_or(&path).to_string_lossy().into_owned();
+            match entry.and_then(|entry| entry.metadata()) {
+                _ if !is_wanted(&path) => {}
+                Err(_) if path.is_symlink() => {
+                    _ = unusable.insert(relative, "it is a link that leads nowhere, or in a circle")
                 }
-            };
-            let entry = entry.map_err(unreadable)?;
-            if entry.file_type().is_dir() {
-                continue;
-            }
-            let relative = entry
-                .path()
-                .strip_prefix(root)
-                .ok()
-                .and_then(Path::to_str)
-                .filter(|path| path.is_empty() || is_safe_path(path));
-            let (Some(relative), true) = (relative, entry.file_type().is_file()) else {
-                return Err(Error::input(format!("cannot store {}", entry.path().display()))
-                    .cause("only regular files with UTF-8 names and no backslash or line break can be stored")
-                    .hint("rename it, or move it out of the folder"));
-            };
-            if only.as_ref().is_none_or(|only| only.iter().any(|wanted| wanted == relative)) {
-                stamps.insert(relative.to_owned(), Stamp::from(&entry.metadata().map_err(unreadable)?));
+                Err(error) => return Err(std::io::Error::from(error)).cannot("read", &path),
+                Ok(found) if found.is_dir() => {}
+                Ok(found) if !found.is_file() => _ = unusable.insert(relative, "it is not a regular file"),
+                Ok(found) if file_at(root, &relative) == path && (relative.is_empty() || is_safe_path(&relative)) => {
+                    _ = stamps.insert(relative, Stamp::from(&found))
+                }
+                Ok(_) => _ = unusable.insert(relative, "its name is not UTF-8, or holds a backslash or a line break"),
             }
             if stamps.len() > MAX_FILES {
                 return Err(Error::input(format!("{name} holds over {MAX_FILES} files"))
                     .hint("add its subfolders one by one, or archive them"));
             }
         }
-        Ok(Self { name: name.into(), root: root.into(), stamps, only })
+        Ok(Self { name: name.into(), root: root.into(), stamps, unusable, only })
     }
 
     pub fn is_absent(&self) -> bool {
         self.stamps.is_empty()
     }
 
-    pub fn require_present(self) -> Result<Self> {
+    pub fn require_storable(self) -> Result<Self> {
+        if let Some((path, why)) = self.unusable.first_key_value() {
+            return Err(Error::input(format!("cannot store {}", Files::name_of(&self.name, path)))
+                .cause(why)
+                .hint("mend it, or move it out of the folder"));
+        }
         if !self.is_absent() {
             return Ok(self);
         }

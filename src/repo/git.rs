@@ -1,11 +1,11 @@
 //! Runs the user's own git, so that their identity, signing, hooks and repository format apply.
 
-use std::fs::File;
 use std::io::{IsTerminal, Read, Seek, Write};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output, Stdio};
 
+use super::lock::{HELD_VARIABLE, Lock};
 use crate::{Error, IoContext, Result};
 
 pub struct Git {
@@ -86,12 +86,13 @@ impl Git {
     ///
     /// It gets a process group of its own, files for output, and a share in `lock`. So if scruple
     /// is killed, git still finishes, leaves no lock of its own, and the next writer waits for it.
-    pub fn write(&self, args: &[&str], paths: &[String], lock: &File) -> Result<()> {
+    pub fn write(&self, args: &[&str], paths: &[String], lock: &Lock) -> Result<()> {
         let temporary = &std::env::temp_dir();
         let mut list = tempfile::NamedTempFile::new().cannot("write in", temporary)?;
         paths.iter().try_for_each(|path| write!(list, ":(literal){path}\0")).cannot("write in", temporary)?;
         let mut log = tempfile::tempfile().cannot("write in", temporary)?;
         let mut command = self.command(args);
+        command.env(HELD_VARIABLE, &lock.path);
         if !paths.is_empty() {
             command.arg("--pathspec-file-nul").arg("--pathspec-from-file").arg(list.path());
         }
@@ -101,7 +102,8 @@ impl Git {
         if !may_prompt {
             command.process_group(0);
         }
-        let mut run = || command.stdin(lock.try_clone()?).stdout(log.try_clone()?).stderr(log.try_clone()?).status();
+        let mut run =
+            || command.stdin(lock.file.try_clone()?).stdout(log.try_clone()?).stderr(log.try_clone()?).status();
         if run().map_err(unavailable)?.success() {
             return Ok(());
         }

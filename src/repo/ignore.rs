@@ -1,7 +1,8 @@
 //! Keeps weights out of git, and tells git how to treat scruple's own files.
 
+use std::collections::BTreeSet;
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use super::{Repo, RepoPath};
 use crate::store::durable::{self, TEMPORARY_PREFIX};
@@ -46,14 +47,37 @@ fn edit_lines(file: &Path, add: &[String], remove: &[String]) -> Result<()> {
 }
 
 impl Repo {
+    fn exclude_file(&self) -> PathBuf {
+        let file = self.common.join("info/exclude");
+        file.canonicalize().unwrap_or(file)
+    }
+
     /// Rules in `info/exclude` outlive a branch switch, so `git clean` on an older branch spares the copy.
     pub(super) fn exclude<'a>(&self, paths: impl IntoIterator<Item = &'a RepoPath>) -> Result<()> {
         let rules: Vec<_> = [format!("{TEMPORARY_PREFIX}*")]
             .into_iter()
             .chain(paths.into_iter().map(|path| rule(path.as_str())))
             .collect();
-        let file = self.common.join("info/exclude");
-        edit_lines(&file.canonicalize().unwrap_or(file), &rules, &[])
+        edit_lines(&self.exclude_file(), &rules, &[])
+    }
+
+    pub(super) fn stop_excluding(&self, path: &RepoPath) -> Result<()> {
+        self.lock().and_then(|_lock| edit_lines(&self.exclude_file(), &[], &[rule(path.as_str())]))
+    }
+
+    pub(super) fn excluded(&self) -> BTreeSet<RepoPath> {
+        let rules = fs::read_to_string(self.exclude_file()).unwrap_or_default();
+        rules.lines().filter_map(|line| RepoPath::new(&line.strip_prefix('/')?.replace('\\', ""))).collect()
+    }
+
+    /// Covers sidecars that git itself brought or moved. A reader does this in passing, so it
+    /// neither waits nor fails.
+    pub(super) fn exclude_if_unlocked<'a>(&self, paths: impl IntoIterator<Item = &'a RepoPath>) {
+        let excluded = self.excluded();
+        let new: Vec<_> = paths.into_iter().filter(|path| !excluded.contains(path)).collect();
+        if !new.is_empty() {
+            let _ = self.lock_within(std::time::Duration::ZERO).and_then(|_lock| self.exclude(new));
+        }
     }
 
     pub(super) fn set_ignored(&self, path: &RepoPath, is_ignored: bool) -> Result<()> {
@@ -77,7 +101,7 @@ impl Repo {
             ATTRIBUTES.contains(&line)
                 || path.is_some_and(|path| leaving.contains(&&path) || self.root.join(path.sidecar()).exists())
         };
-        let [before, after] = [&committed, &current].map(|text| text.lines().collect::<std::collections::HashSet<_>>());
+        let [before, after] = [&committed, &current].map(|text| text.lines().collect::<BTreeSet<_>>());
         Ok(before.symmetric_difference(&after).any(|line| !is_own(line)))
     }
 }

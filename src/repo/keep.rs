@@ -1,4 +1,4 @@
-//! Brings files under version control: `add`, `commit`, `import`, `mv` and `rm`.
+//! Brings files under version control: `add`, `commit` and `import`.
 
 use std::sync::Arc;
 
@@ -6,12 +6,13 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::copy::{Copy, file_at};
+use super::examine::Examined;
 use super::git::fields;
 use super::{Change, Commit, CopyState, Outside, Overwrite, Reference, Repo, RepoPath, Stored};
 use crate::format::Model;
 use crate::record::*;
-use crate::store::{Known, durable};
-use crate::{Error, IoContext, Result, text};
+use crate::store::Known;
+use crate::{Error, Result, text};
 
 #[derive(Debug, Serialize)]
 pub struct Added {
@@ -35,12 +36,6 @@ impl Added {
             changed,
         }
     }
-}
-
-#[derive(Debug, Serialize)]
-pub struct Moved {
-    pub from: RepoPath,
-    pub to: RepoPath,
 }
 
 fn import_record(artifact: Artifact, origin: Option<&String>, parents: &[Input]) -> Record {
@@ -112,17 +107,23 @@ impl Repo {
         origin: Option<&String>,
         parents: &[Input],
     ) -> Result<Arc<Record>> {
-        if let Some(current) = self.sidecar(path)?.filter(|_| parents.is_empty()) {
-            let earlier = if current.about() == artifact.id { vec![current] } else { self.versions(path)? };
-            let is_same = |record: &Arc<Record>| {
-                record.about() == artifact.id
-                    && (origin.is_none() || record.parameters["source"].as_str() == origin.map(String::as_str))
-            };
-            if let Some(record) = earlier.into_iter().find(is_same) {
-                return Ok(record);
-            }
+        let Some(current) = self.sidecar(path)?.filter(|_| parents.is_empty()) else {
+            return Ok(Arc::new(import_record(artifact, origin, parents)));
+        };
+        let earlier = if current.about() == artifact.id { vec![current.clone()] } else { self.versions(path)? };
+        let is_same = |record: &Arc<Record>| {
+            record.about() == artifact.id
+                && (origin.is_none() || record.parameters["source"].as_str() == origin.map(String::as_str))
+        };
+        if let Some(record) = earlier.into_iter().find(is_same) {
+            return Ok(record);
         }
-        Ok(Arc::new(import_record(artifact, origin, parents)))
+        // The same weights beside other files plainly descend from the version before.
+        let is_edit = origin.is_none()
+            && artifact.weights.is_some()
+            && current.artifact().is_some_and(|before| before.weights == artifact.weights);
+        self.records_mut()?.insert(current.clone());
+        Ok(Arc::new(import_record(artifact, origin, &Vec::from_iter(is_edit.then(|| current.as_input(Role::Parent))))))
     }
 
     fn track(&self, path: &RepoPath, record: Arc<Record>, change: &mut Change) -> Result<Added> {
@@ -164,7 +165,7 @@ impl Repo {
                     .hint("one artifact cannot lie inside another; name only one"));
             }
             if named.iter().all(|(other, _)| *other != path) {
-                named.push((path.clone(), self.scan(&path)?.require_present()?));
+                named.push((path.clone(), self.scan(&path)?.require_storable()?));
             }
         }
         let mut change = Change::default();
@@ -184,27 +185,72 @@ impl Repo {
         Ok((added, self.apply(change, commit)?))
     }
 
+    /// Takes in edited copies, and whatever of scruple's own files git has not staged.
     fn add_changed(&mut self, change: &mut Change) -> Result<Vec<Added>> {
-        let mut sidecars = self.sidecars()?;
-        change.sidecars.iter().for_each(|(path, _)| _ = sidecars.remove(path));
+        let (mut sidecars, states) = (self.sidecars()?, self.git_states()?);
+        self.exclude_if_unlocked(sidecars.keys());
+        let mut removed = self.removed(&states, &sidecars)?;
+        for (path, _) in &change.sidecars {
+            sidecars.remove(path);
+            removed.retain(|other| other != path);
+        }
+        change.sidecars.extend(removed.into_iter().map(|path| (path, None)));
+        let unstaged: Vec<_> = states
+            .iter()
+            .filter(|(_, state)| *state == "??")
+            .filter_map(|(file, _)| RecordId::parse(file.rsplit('/').next()?.strip_suffix(".json")?))
+            .collect();
+        for id in unstaged {
+            change.records.extend(self.records()?.get(id).cloned());
+        }
+
         let copies = self.with_cache(|cache| {
             sidecars.keys().map(|path| Ok(Self::recall(self.scan(path)?, cache))).collect::<Result<Vec<_>>>()
         })?;
         let mut added = Vec::new();
         for ((path, current), recalled) in sidecars.iter().zip(copies) {
-            let Some(previous) = current.artifact() else { continue };
-            // Without the cache's answer, storing is as quick a way as any to learn the id.
-            if (recalled.copy.is_absent() || recalled.id().is_some())
-                && self.state_of(path, previous, &recalled)? != CopyState::Modified
-            {
-                continue;
+            let is_pending = states.contains_key(&path.sidecar());
+            if is_pending {
+                self.require_merged(path)?;
             }
-            let artifact = self.store_copy(&recalled.copy, Some(previous))?;
-            if artifact.id != previous.id && !self.is_version(path, artifact.id)? {
-                added.push(self.track(path, Arc::new(import_record(artifact, None, &[])), change)?);
+            match self.store_if_edited(path, current, recalled)? {
+                Some(record) => added.push(self.track(path, record, change)?),
+                None => change.sidecars.extend(is_pending.then(|| (path.clone(), Some(current.clone())))),
             }
         }
         Ok(added)
+    }
+
+    /// The record for a copy's edits. A clean copy that the store lacks, as in a clone, is stored too.
+    fn store_if_edited(
+        &mut self,
+        path: &RepoPath,
+        current: &Record,
+        recalled: Examined,
+    ) -> Result<Option<Arc<Record>>> {
+        let Some(previous) = current.artifact() else { return Ok(None) };
+        // Without the cache's answer, storing is as quick a way as any to learn the id.
+        if recalled.copy.is_absent() || recalled.id().is_some() {
+            let state = self.state_of(path, previous, &recalled)?;
+            if state != CopyState::Modified && (state != CopyState::Clean || self.store.has_held(previous.id)) {
+                return Ok(None);
+            }
+        }
+        let artifact = self.store_copy(&recalled.copy.require_storable()?, Some(previous))?;
+        let versions = self.versions(path)?;
+        if artifact.id == previous.id || versions.iter().any(|version| version.about() == artifact.id) {
+            return Ok(None);
+        }
+        // An edit to a stale folder must not bring the rest of that other version with it.
+        let is_stale = |file: &&FileEntry| {
+            !previous.files.contains(file)
+                && versions.iter().filter_map(|version| version.artifact()).any(|version| version.files.contains(file))
+        };
+        if let Some(file) = artifact.files.iter().find(is_stale) {
+            return Err(Error::input(format!("{path} has edits, but {path}/{} is from another version of it", file.path))
+                .hint(format!("if that is meant, name it: `scruple commit -m MESSAGE {path}`; if not, move your edits away and run `scruple checkout`")));
+        }
+        self.record_for(path, artifact, None, &[]).map(Some)
     }
 
     /// Stores an outside path or Hub model at `path`, and checks it out there if `checkout` is set.
@@ -233,6 +279,9 @@ impl Repo {
         let parents = self.parents(parents, &mut change)?;
         let outside = self.outside(source)?;
         let artifact = self.store_copy(&outside.copy, None)?;
+        if outside.origin.is_some() && artifact.weights.is_none() && !artifact.is_single_file() {
+            self.progress.warn(&format!("{source} holds no weights that scruple can read; is its download complete?"));
+        }
         let record = self.record_for(path, artifact, outside.origin.as_ref(), &parents)?;
         let added = self.track(path, record.clone(), &mut change)?;
         let commit = self.apply(change, commit)?;
@@ -250,58 +299,5 @@ impl Repo {
             Some(path) => self.leave_in_store(path),
             None => Ok(()),
         }
-    }
-
-    /// Renames an artifact and its copy, and stages that. Its record and scores stay as they are.
-    pub fn rename(&mut self, from: &str, to: &str) -> Result<Moved> {
-        let from = self.path(from)?;
-        let record = self.tracked(&from)?.record;
-        let into_folder = to.ends_with('/') || self.locate(to).is_dir() && self.find(to)?.is_none();
-        let to = self.path(&if into_folder { format!("{to}/{}", from.split().1) } else { to.into() })?;
-        let (source, target) = (self.writable(from.as_str())?, self.writable(to.as_str())?);
-        if target.symlink_metadata().is_ok() || self.sidecar(&to)?.is_some() {
-            return Err(Error::input(format!("{to} exists already")).hint("choose another name, or remove that first"));
-        }
-        self.require_trackable(&to)?;
-        self.require_merged(&from)?;
-        let before = self.with_cache(|cache| Ok(Self::recall(self.scan(&from)?, cache)))?;
-        self.lock().and_then(|_lock| self.exclude([&to]))?;
-        if source.symlink_metadata().is_ok() {
-            durable::create_folder(target.parent().unwrap_or(&self.root))?;
-            std::fs::rename(&source, &target).cannot("move", &source)?;
-        }
-        self.apply(
-            Change { records: Vec::new(), sidecars: vec![(to.clone(), Some(record)), (from.clone(), None)] },
-            &Commit::No,
-        )?;
-        self.set_dropped(&to, self.dropped().contains(&from))?;
-        self.set_dropped(&from, false)?;
-
-        let after = self.scan(&to)?;
-        self.with_cache(|cache| {
-            let may_remember = cache.outwait(after.stamps.values());
-            for (file, stamp) in after.stamps.iter().filter(|(file, stamp)| {
-                may_remember && before.copy.stamps.get(*file).is_some_and(|earlier| stamp.is_renamed(earlier))
-            }) {
-                before.ids[file]
-                    .into_iter()
-                    .for_each(|id| cache.remember_unsynced(file_at(&after.root, file), *stamp, id));
-            }
-            Ok(Moved { from, to })
-        })
-    }
-
-    /// Stops tracking paths, and stages that. Their copies, records and stored bytes stay.
-    pub fn untrack(&mut self, typed: &[String]) -> Result<Vec<RepoPath>> {
-        let mut paths = typed.iter().map(|typed| self.path(typed)).collect::<Result<Vec<_>>>()?;
-        paths.sort();
-        paths.dedup();
-        paths.iter().try_for_each(|path| self.tracked(path).map(drop))?;
-        self.apply(
-            Change { records: Vec::new(), sidecars: paths.iter().map(|path| (path.clone(), None)).collect() },
-            &Commit::No,
-        )?;
-        paths.iter().try_for_each(|path| self.set_dropped(path, false))?;
-        Ok(paths)
     }
 }

@@ -6,15 +6,18 @@
 mod change;
 mod checkout;
 mod copy;
+mod examine;
 mod git;
 mod history;
 mod ignore;
 mod inspect;
 mod keep;
+mod lock;
 mod names;
 mod path;
 mod place;
 mod reference;
+mod rename;
 mod snapshot;
 mod stat_cache;
 mod status;
@@ -24,14 +27,16 @@ use std::sync::Arc;
 
 pub use change::{Change, Commit};
 pub use checkout::{CheckedOut, Overwrite};
+pub use examine::CopyState;
 pub use history::{Edit, LogEntry};
 pub use inspect::{Fsck, Space};
-pub use keep::{Added, Moved};
+pub use keep::Added;
 pub use names::Names;
 pub use path::RepoPath;
 pub use reference::{Outside, Reference, Stored};
+pub use rename::Moved;
 pub use snapshot::Snapshot;
-pub use status::{CopyState, Status};
+pub use status::Status;
 
 use crate::progress::Progress;
 use crate::record::RecordSet;
@@ -63,7 +68,7 @@ pub struct Initialized {
 
 /// Opens a file or folder on disk for reading, with no repository.
 pub fn read_files(path: &Path) -> Result<crate::format::Files> {
-    Ok(copy::Copy::scan(path, &path.to_string_lossy(), None)?.require_present()?.files())
+    Ok(copy::Copy::scan(path, &path.to_string_lossy(), None)?.require_storable()?.files())
 }
 
 impl Repo {

@@ -8,14 +8,14 @@ use std::path::Path;
 use std::time::{Duration, SystemTime};
 
 use super::Repo;
-use super::copy::{Copy, Stamp, file_at};
+use super::copy::{Copy, Stamp, file_at, is_bookkeeping};
+use super::examine::Examined;
 use super::stat_cache::StatCache;
-use super::status::Examined;
 use crate::progress::{Task, Unit};
-use crate::record::Artifact;
+use crate::record::{Artifact, FileEntry};
 use crate::store::durable::{self, Scratch};
 use crate::store::write_file;
-use crate::{IoContext, Result};
+use crate::{Error, IoContext, Result};
 
 /// The first link on the way from `root` to a file, the root and the file included.
 fn first_link(root: &Path, relative: &str) -> Option<std::path::PathBuf> {
@@ -37,6 +37,14 @@ fn remove(root: &Path, relative: &str) -> Result<()> {
     Ok(())
 }
 
+/// Refuses to put a file where a folder is that holds more than an artifact's files.
+fn require_clearable(path: &Path) -> Result<()> {
+    match walkdir::WalkDir::new(path).follow_root_links(false).into_iter().flatten().find(is_bookkeeping) {
+        Some(entry) => Err(Error::input(format!("{} is in the way", entry.path().display())).hint("move or remove it")),
+        None => Ok(()),
+    }
+}
+
 pub fn remove_copy(copy: &Copy) -> Result<()> {
     copy.stamps.keys().try_for_each(|relative| remove(&copy.root, relative))
 }
@@ -48,11 +56,10 @@ impl Repo {
         if old.id() == Some(artifact.id) {
             return Ok(0);
         }
-        let is_kept = |file: &&crate::record::FileEntry| {
-            old.holds(&file.path, file.id)
-                && first_link(root, &file.path).is_none_or(|link| link == file_at(root, &file.path))
-        };
+        // A link is not kept, because what it leads to may be among the files that change.
+        let is_kept = |file: &&FileEntry| old.holds(&file.path, file.id) && first_link(root, &file.path).is_none();
         let (kept, wanted): (Vec<_>, Vec<_>) = artifact.files.iter().partition(is_kept);
+        wanted.iter().try_for_each(|file| require_clearable(&file_at(root, &file.path)))?;
         let files = self.store.files(artifact, name)?;
         let total = wanted.iter().map(|file| file.size).sum();
         let task = Task::begin(&*self.progress, &format!("Checking out {name}"), total, Unit::Bytes);
@@ -75,8 +82,12 @@ impl Repo {
         for (file, (stamp, temporary)) in wanted.iter().zip(written) {
             let path = file_at(root, &file.path);
             first_link(root, &file.path).iter().try_for_each(|link| fs::remove_file(link).cannot("remove", link))?;
-            // An empty folder may be in the way.
-            let _ = fs::remove_dir(&path);
+            // Empty folders may be in the way.
+            walkdir::WalkDir::new(&path)
+                .contents_first(true)
+                .into_iter()
+                .flatten()
+                .for_each(|entry| _ = fs::remove_dir(entry.path()));
             durable::create_folder(path.parent().unwrap_or(root))?;
             let now =
                 Stamp::from(&fs::rename(&temporary, &path).and_then(|()| path.metadata()).cannot("write", &path)?);

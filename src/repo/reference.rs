@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::copy::Copy;
-use super::{CopyState, Repo, RepoPath};
+use super::{CopyState, LogEntry, Repo, RepoPath};
 use crate::format::Files;
 use crate::hub::{self, Address, Download};
 use crate::record::{Artifact, Input, Record, Role};
@@ -62,15 +62,43 @@ impl Repo {
     pub fn tracked(&self, path: &RepoPath) -> Result<Stored> {
         match self.sidecar(path)? {
             Some(record) => Ok(Stored { name: path.to_string(), record, path: Some(path.clone()) }),
-            None if self.on_disk(path).exists() => {
-                Err(Error::input(format!("{path} is not tracked")).hint(format!("run `scruple add {path}` first")))
-            }
-            None => Err(self.unknown(path.as_str())?),
+            None => Err(self.unknown(&self.on_disk(path).to_string_lossy(), path.as_str())?),
         }
     }
 
-    fn unknown(&self, typed: &str) -> Result<Error> {
-        let paths = self.sidecar_paths()?;
+    /// The references that an argument stands for: a folder of artifacts stands for all of them.
+    pub fn expand(&self, typed: &[String]) -> Result<Vec<String>> {
+        let tracked: Vec<_> = self.sidecars()?.keys().map(|path| self.on_disk(path)).collect();
+        let expand = |typed: &String| {
+            let folder = self.locate(typed);
+            let inside = tracked.iter().filter(|path| path.starts_with(&folder) && **path != folder);
+            Some(inside.map(|path| path.to_string_lossy().into_owned()).collect::<Vec<_>>())
+                .filter(|found| !found.is_empty())
+                .unwrap_or(vec![typed.clone()])
+        };
+        Ok(typed.iter().flat_map(expand).collect())
+    }
+
+    /// Why a reference has no record. `name` is what the message calls it.
+    fn unknown(&self, typed: &str, name: &str) -> Result<Error> {
+        let (paths, located) = (self.sidecar_paths()?, self.locate(typed));
+        if let Some(outer) =
+            paths.iter().find(|path| located.starts_with(self.on_disk(path)) && located != self.on_disk(path))
+        {
+            return Ok(Error::input(format!("{name} is a part of the artifact {outer}"))
+                .hint(format!("an artifact is versioned whole; name {outer}")));
+        }
+        if let Some(inner) =
+            paths.iter().find(|path| self.on_disk(path).starts_with(&located) && located != self.on_disk(path))
+        {
+            return Ok(Error::input(format!("{name} is a folder of artifacts"))
+                .hint(format!("name one of them, such as {inner}")));
+        }
+        if typed.starts_with(hub::SCHEME) || located.exists() {
+            return Ok(Error::input(format!("{name} is not tracked"))
+                .hint("track it first, with `scruple add PATH` or `scruple import SOURCE -o PATH`"));
+        }
+        let typed = name;
         let same_name =
             paths.iter().find(|path| typed.rsplit('/').next() == Some(path.split().1)).map(RepoPath::as_str);
         let hint = match text::near_miss(typed, paths.iter().map(RepoPath::as_str)).or(same_name) {
@@ -97,6 +125,17 @@ impl Repo {
         match typed.split_once(':') {
             Some((revision, path)) => self.find_version(revision, path).map(Some),
             None if typed.len() >= SHORTEST_PREFIX && typed.bytes().all(|byte| byte.is_ascii_hexdigit()) => {
+                if let Some(found) = self.find_id(typed)? {
+                    return Ok(Some(found));
+                }
+                // It may have been committed on another branch.
+                let brings_it = |entry: &LogEntry| {
+                    entry.edits.iter().flat_map(|edit| &edit.after).any(|record| record.about().starts_with(typed))
+                };
+                if let Some(entry) = self.all_edits()?.into_iter().find(brings_it) {
+                    let snapshot = self.snapshot(&entry.commit)?;
+                    self.records_mut()?.extend(snapshot.records.iter().cloned());
+                }
                 self.find_id(typed)
             }
             None => Ok(None),
@@ -151,11 +190,7 @@ impl Repo {
     pub fn record(&mut self, typed: &str) -> Result<Stored> {
         match self.find(typed)? {
             Some(found) => Ok(found),
-            None if typed.starts_with(hub::SCHEME) || self.locate(typed).exists() => {
-                Err(Error::input(format!("{typed} has no record"))
-                    .hint("track it first, with `scruple add PATH` or `scruple import SOURCE -o PATH`"))
-            }
-            None => Err(self.unknown(typed)?),
+            None => Err(self.unknown(typed, typed)?),
         }
     }
 
@@ -189,7 +224,7 @@ impl Repo {
         let located = self.locate(typed);
         let download = match typed.starts_with(hub::SCHEME) {
             true => Some(Address::parse(typed)?.download(&*self.progress)?),
-            false => hub::in_cache(&located),
+            false => hub::in_cache(&located)?,
         };
         let (copy, origin, path) = match download {
             Some(Download { path, files, origin }) => (Copy::scan(&path, typed, files)?, Some(origin), None),
@@ -202,7 +237,7 @@ impl Repo {
                 )
             }
         };
-        Ok(Outside { copy: copy.require_present()?, origin, path })
+        Ok(Outside { copy: copy.require_storable()?, origin, path })
     }
 
     /// The two sides of a diff, which stores nothing. A path with unsaved edits means its copy, and
@@ -224,7 +259,7 @@ impl Repo {
             .path
             .as_ref()
             .ok_or_else(|| Error::input(format!("{a} has no copy to compare with")).hint("name a second artifact"))?;
-        let copy = Copy::scan(&self.on_disk(path), &format!("{path} (as it is on disk)"), None)?.require_present()?;
+        let copy = Copy::scan(&self.on_disk(path), &format!("{path} (as it is on disk)"), None)?.require_storable()?;
         Ok([self.store.files(recorded.artifact(), &recorded.name)?, copy.files()])
     }
 

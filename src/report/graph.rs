@@ -1,4 +1,4 @@
-//! Draws lineage in lanes, as `git log --graph` draws commits.
+//! Draws lineage in lanes, as `git log --graph` draws commits. A hollow mark has no parent.
 
 use super::lineage::headline;
 use super::{Page, Report};
@@ -43,7 +43,10 @@ impl Report for Lineage {
             while lanes.len() > own + 1 && lanes.last() == Some(&None) {
                 lanes.pop();
             }
-            page.line(cells(&lanes, |lane| (lane == own).then_some("● ")) + &headline(node));
+            page.line(
+                cells(&lanes, |lane| (lane == own).then_some(if node.inputs.is_empty() { "○ " } else { "● " }))
+                    + &headline(node),
+            );
 
             let mut parents = node.inputs.iter().map(|input| input.record);
             lanes[own] = parents.next();

@@ -29,17 +29,18 @@ impl Report for Verified {
                 ));
             }
             (outcome, standing) if standing > outcome => {
-                page.line(format!("An earlier {} still stands.", standing.name()))
+                page.line(format!("An earlier {} still stands; see `scruple show {}`.", standing.name(), self.name))
             }
             _ => {}
         }
     }
 
     fn conclusion(&self) -> Conclusion {
-        match (self.outcome, self.standing) {
-            (Outcome::Fail, _) => Conclusion::No,
-            (Outcome::Pass, _) | (_, Outcome::Pass) => Conclusion::Done,
-            (Outcome::Quarantine, _) => Conclusion::Quarantine,
+        match self.standing {
+            _ if self.outcome == Outcome::Fail => Conclusion::No,
+            Outcome::Fail => Conclusion::No,
+            Outcome::Quarantine => Conclusion::Quarantine,
+            Outcome::Pass => Conclusion::Done,
         }
     }
 }

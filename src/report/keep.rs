@@ -111,6 +111,7 @@ impl Report for Status {
             let note = match tracked.state {
                 _ if tracked.conflicted => "git merge conflict on its sidecar".into(),
                 CopyState::Modified => some_of(&tracked.changed_files),
+                _ if !tracked.stored => "not in this clone's store".into(),
                 _ if !tracked.committed => "not committed".into(),
                 _ => String::new(),
             };

@@ -163,12 +163,13 @@ impl Report for Log {
             for edit in &commit.changes {
                 let artifact = &edit.artifact;
                 page.line(format!(
-                    "    {}  {} {}  ({}, {})",
+                    "    {}  {} {}  ({}, {}{})",
                     &artifact.id[..12],
                     edit.change,
                     edit.path,
                     how(artifact),
-                    size(artifact.size.unwrap_or(0))
+                    size(artifact.size.unwrap_or(0)),
+                    if edit.current { ", current" } else { "" }
                 ));
             }
             commit.findings.iter().for_each(|finding| page.line(format!("    {}", headline(finding))));

@@ -20,6 +20,9 @@ use crate::progress::Task;
 use crate::tensor::BLOCK_ELEMENTS;
 use crate::{Error, Result, text};
 
+/// Attention or a feed-forward network: maps a slab's rows, given where each sequence lies in them.
+type Block<'a> = dyn Fn(&Tensor, &[Range<usize>]) -> Result<Tensor> + Sync + 'a;
+
 /// Sequences are packed into matrices of about this many rows, which threads work on side by side.
 const SLAB_TOKENS: usize = 512;
 /// The most activations in a batch, and the most logits at once: 128 MB of each.
@@ -177,20 +180,17 @@ impl Decoder {
         for (layer, mixer) in layers {
             let loader = self.loader(format!("blk.{layer}."));
             // Adds a block's output to every slab, between the block's norms.
-            let residual =
-                |before: &str, after: &str, block: &(dyn Fn(&Tensor, &[Range<usize>]) -> Result<Tensor> + Sync)| {
-                    let (before, after) =
-                        (loader.norm(before)?, architecture.output_norms.then(|| loader.norm(after)).transpose()?);
-                    slabs.par_iter().with_max_len(1).try_for_each(|slab| {
-                        let output = block(&before.apply(&slab.hidden)?, &slab.sequences)?;
-                        after.iter().try_for_each(|norm| ops::edit(&output, |values| norm.in_place(values)))?;
-                        let scale = hyper.residual_scale;
-                        ops::combine(&slab.hidden, &output, |hidden, output| hidden + scale * output)
-                    })
-                };
-            let mix = |block: &(dyn Fn(&Tensor, &[Range<usize>]) -> Result<Tensor> + Sync)| {
-                residual("attn_norm", "post_attention_norm", block)
+            let residual = |before: &str, after: &str, block: &Block| {
+                let (before, after) =
+                    (loader.norm(before)?, architecture.output_norms.then(|| loader.norm(after)).transpose()?);
+                slabs.par_iter().with_max_len(1).try_for_each(|slab| {
+                    let output = block(&before.apply(&slab.hidden)?, &slab.sequences)?;
+                    after.iter().try_for_each(|norm| ops::edit(&output, |values| norm.in_place(values)))?;
+                    let scale = hyper.residual_scale;
+                    ops::combine(&slab.hidden, &output, |hidden, output| hidden + scale * output)
+                })
             };
+            let mix = |block: &Block| residual("attn_norm", "post_attention_norm", block);
             let attend = |rotation: &Option<Rotation>, window| {
                 let attention = Attention::load(&loader, rotation.as_ref(), window)?;
                 mix(&|input, sequences| attention.apply(input, sequences))

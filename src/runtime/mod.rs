@@ -4,6 +4,7 @@ mod attention;
 mod decoder;
 mod delta_net;
 mod layers;
+pub mod older_files;
 mod ops;
 mod tokenizer;
 pub mod vocabulary;

@@ -1,10 +1,11 @@
-//! A model's own tokenizer, from a checkpoint's `tokenizer.json` or a GGUF file's vocabulary.
+//! A model's own tokenizer, from a checkpoint's files or a GGUF file's vocabulary.
 
 use serde_json::Value;
 use tokenizers::{NormalizedString, Normalizer};
 
-use super::vocabulary;
-use crate::format::{Description, Model};
+use super::older_files;
+use super::vocabulary::{self, Listing};
+use crate::format::{Description, Files, Model};
 use crate::{Error, Result};
 
 pub struct Tokenizer {
@@ -18,19 +19,28 @@ impl Tokenizer {
     pub const FILE: &str = "tokenizer.json";
     pub const CONFIG_FILE: &str = "tokenizer_config.json";
 
+    fn unusable(model: &Model, why: String) -> Error {
+        Error::input(format!("cannot load the tokenizer of {}", model.name())).cause(why)
+    }
+
+    /// The text of a checkpoint's `tokenizer.json`, or of the one that its older files amount to.
+    pub fn checkpoint_json(model: &Model) -> Result<String> {
+        if let Some(text) = model.files.text(Self::FILE)? {
+            return Ok(text);
+        }
+        older_files::listing(&model.files)?.map(|listing| listing.to_json().to_string()).ok_or_else(|| {
+            Self::unusable(model, format!("it has no {}", Self::FILE))
+                .hint("load the tokenizer with transformers and call save_pretrained, which writes that file")
+        })
+    }
+
     pub fn open(model: &Model) -> Result<Self> {
-        let unusable = |why: String| Error::input(format!("cannot load the tokenizer of {}", model.name())).cause(why);
+        let unusable = |why: String| Self::unusable(model, why);
         let (json, bos) = match &model.description {
-            Description::Gguf(metadata) => {
-                vocabulary::from_gguf(metadata).map(|(json, bos)| (json.to_string(), bos)).map_err(unusable)?
-            }
-            Description::Config(_) => {
-                let absent = || {
-                    unusable(format!("it has no {}", Self::FILE))
-                        .hint("load the tokenizer with transformers and call save_pretrained, which writes that file")
-                };
-                (model.files.text(Self::FILE)?.ok_or_else(absent)?, None)
-            }
+            Description::Gguf(metadata) => Listing::from_gguf(metadata)
+                .map(|(listing, bos)| (listing.to_json().to_string(), bos))
+                .map_err(unusable)?,
+            Description::Config(_) => (Self::checkpoint_json(model)?, None),
         };
         let mut inner = tokenizers::Tokenizer::from_bytes(json).map_err(|error| unusable(error.to_string()))?;
         inner.with_padding(None).with_truncation(None).map_err(|error| unusable(error.to_string()))?;
@@ -38,7 +48,7 @@ impl Tokenizer {
         inner.set_encode_special_tokens(true);
         let mut tokenizer = Self { inner, bos, name: model.name().into() };
         if !model.is_gguf() {
-            tokenizer.bos = tokenizer.checkpoint_bos(&model.files.json(Self::CONFIG_FILE)?.unwrap_or_default())?;
+            tokenizer.bos = tokenizer.checkpoint_bos(&model.files)?;
         }
         Ok(tokenizer)
     }
@@ -48,11 +58,15 @@ impl Tokenizer {
     }
 
     /// The post-processor decides; `tokenizer_config.json` speaks only where it adds nothing.
-    fn checkpoint_bos(&self, config: &Value) -> Result<Option<u32>> {
+    fn checkpoint_bos(&self, files: &Files) -> Result<Option<u32>> {
+        let config = files.json(Self::CONFIG_FILE)?.unwrap_or_default();
+        let is_sentencepiece = files.get(Self::FILE).is_none() && files.get(older_files::SENTENCEPIECE_FILE).is_some();
         let wrapped = self.inner.encode_fast("a", true).map_err(|error| self.failed(error))?;
         Ok(match wrapped.get_special_tokens_mask().first() {
             Some(1) => wrapped.get_ids().first().copied(),
-            _ if config["add_bos_token"] == true => self.named_token(config, "bos"),
+            _ if config["add_bos_token"].as_bool().unwrap_or(is_sentencepiece) => {
+                self.named_token(&config, "bos").or(self.inner.token_to_id("<s>"))
+            }
             _ => None,
         })
     }

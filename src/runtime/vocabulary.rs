@@ -1,7 +1,7 @@
-//! Rebuilds a tokenizer from the vocabulary in a GGUF file.
+//! Rebuilds a tokenizer from a plain list of its tokens, as a GGUF file holds.
 
 use std::borrow::Cow;
-use std::collections::HashMap;
+use std::collections::HashSet;
 
 use serde_json::{Value, json};
 
@@ -12,6 +12,8 @@ pub const MODEL: &str = "tokenizer.ggml.model";
 pub const PRETOKENIZER: &str = "tokenizer.ggml.pre";
 pub const TOKENS: &str = "tokenizer.ggml.tokens";
 pub const TOKEN_TYPES: &str = "tokenizer.ggml.token_type";
+pub const SCORES: &str = "tokenizer.ggml.scores";
+pub const SPACE_PREFIX: &str = "tokenizer.ggml.add_space_prefix";
 pub const MERGES: &str = "tokenizer.ggml.merges";
 pub const ADD_BOS: &str = "tokenizer.ggml.add_bos_token";
 pub const BOS: &str = "tokenizer.ggml.bos_token_id";
@@ -29,57 +31,121 @@ pub(super) fn texts<'a>(metadata: &'a Metadata, key: &str) -> Vec<Cow<'a, str>> 
     metadata.items(key).iter().map(|item| item.as_text().unwrap_or_default()).collect()
 }
 
-/// The `tokenizer.json` that splits text as llama.cpp does, and the BOS token if one is added.
-pub(super) fn from_gguf(metadata: &Metadata) -> Result<(Value, Option<u32>), String> {
-    let tokens = texts(metadata, TOKENS);
-    let types = metadata.items(TOKEN_TYPES).iter().map(|kind| kind.as_integer().map_or(0, |kind| kind as i32));
-    let types: Vec<i32> = types.chain(std::iter::repeat(token_type::NORMAL)).take(tokens.len()).collect();
-    let flag = |key: &str, default| metadata.get(key).and_then(gguf::Value::as_bool).unwrap_or(default);
+#[derive(Clone)]
+pub struct Piece {
+    pub text: String,
+    pub kind: i32,
+    pub score: f32,
+}
 
-    let (mut json, bos_by_default) = match metadata.text(MODEL).as_deref() {
-        Some("gpt2") => {
-            let name = metadata.text(PRETOKENIZER).unwrap_or("unnamed".into());
-            let rules = Pretokenizer::named(&name)
-                .ok_or(format!("its pre-tokenizer, {name}, is not one that scruple knows"))?;
-            let merges = texts(metadata, MERGES);
-            let merges: Vec<_> = merges.iter().filter_map(|merge| merge.split_once(' ')).collect();
-            let model = json!({ "merges": merges, "ignore_merges": rules.whole_words });
-            (json!({ "pre_tokenizer": rules.to_json(), "decoder": byte_level(), "model": model }), rules.whole_words)
+impl Piece {
+    /// Stands for an id that no token has.
+    pub fn unused(id: usize) -> Self {
+        Self { text: format!("[PAD{id}]"), kind: token_type::UNUSED, score: -10_000.0 }
+    }
+
+    /// Tokens shaped like `<|this|>` are control tokens even where they are not marked special.
+    pub fn added(text: &str, is_special: bool) -> Self {
+        let is_control = is_special || text.starts_with("<|") && text.ends_with("|>");
+        Self {
+            text: text.into(),
+            kind: if is_control { token_type::CONTROL } else { token_type::USER_DEFINED },
+            score: -1000.0,
         }
-        Some("llama") => {
-            (sentencepiece(metadata, &tokens, &types, flag("tokenizer.ggml.add_space_prefix", true)), true)
-        }
-        Some(other) => return Err(format!("its tokenizer model, {other}, is not one that scruple knows")),
-        None => return Err("it has no vocabulary".into()),
-    };
-    let added = |(id, kind): (usize, &i32)| {
-        let special = matches!(*kind, token_type::UNKNOWN | token_type::CONTROL);
-        (special || *kind == token_type::USER_DEFINED).then(|| {
-            json!({ "id": id, "content": tokens[id], "special": special, "normalized": false,
-                "single_word": false, "lstrip": false, "rstrip": false })
-        })
-    };
-    json["added_tokens"] = types.iter().enumerate().filter_map(added).collect();
-    json["model"]["type"] = "BPE".into();
-    json["model"]["vocab"] = tokens.iter().enumerate().map(|(id, token)| (token.clone(), id)).collect();
-    let bos = metadata.get(BOS).and_then(gguf::Value::as_integer).filter(|_| flag(ADD_BOS, bos_by_default));
-    Ok((json, bos.map(|id| id as u32)))
+    }
+}
+
+pub enum Rules {
+    /// Each merge is its two parts with a space between.
+    ByteLevel {
+        splitter: &'static Pretokenizer,
+        merges: Vec<String>,
+    },
+    SentencePiece {
+        space_prefix: bool,
+    },
+    WordPiece {
+        lowercase: bool,
+    },
+}
+
+pub struct Listing {
+    /// By id.
+    pub pieces: Vec<Piece>,
+    pub rules: Rules,
+}
+
+impl Listing {
+    pub fn put(&mut self, id: usize, piece: Piece) {
+        self.pieces.extend((self.pieces.len()..=id).map(Piece::unused));
+        self.pieces[id] = piece;
+    }
+
+    /// The vocabulary of a GGUF file, and the BOS token if llama.cpp adds one.
+    pub(super) fn from_gguf(metadata: &Metadata) -> Result<(Self, Option<u32>), String> {
+        let flag = |key: &str, default| metadata.get(key).and_then(gguf::Value::as_bool).unwrap_or(default);
+        let (types, scores) = (metadata.items(TOKEN_TYPES), metadata.items(SCORES));
+        let piece = |(id, text): (usize, Cow<str>)| Piece {
+            text: text.into(),
+            kind: types.get(id).and_then(gguf::Value::as_integer).map_or(token_type::NORMAL, |kind| kind as i32),
+            score: scores.get(id).and_then(gguf::Value::as_number).unwrap_or(0.0) as f32,
+        };
+        let (rules, bos_by_default) = match metadata.text(MODEL).as_deref() {
+            Some("gpt2") => {
+                let name = metadata.text(PRETOKENIZER).unwrap_or("unnamed".into());
+                let splitter = Pretokenizer::named(&name)
+                    .ok_or(format!("its pre-tokenizer, {name}, is not one that scruple knows"))?;
+                let merges = texts(metadata, MERGES).into_iter().map(String::from).collect();
+                (Rules::ByteLevel { splitter, merges }, splitter.whole_words)
+            }
+            Some("llama") => (Rules::SentencePiece { space_prefix: flag(SPACE_PREFIX, true) }, true),
+            Some(other) => return Err(format!("its tokenizer model, {other}, is not one that scruple knows")),
+            None => return Err("it has no vocabulary".into()),
+        };
+        let bos = metadata.get(BOS).and_then(gguf::Value::as_integer).filter(|_| flag(ADD_BOS, bos_by_default));
+        Ok((
+            Self { pieces: texts(metadata, TOKENS).into_iter().enumerate().map(piece).collect(), rules },
+            bos.map(|id| id as u32),
+        ))
+    }
+
+    /// The `tokenizer.json` that splits text in the same way.
+    pub(super) fn to_json(&self) -> Value {
+        let mut json = match &self.rules {
+            Rules::ByteLevel { splitter, merges } => {
+                let merges: Vec<_> = merges.iter().filter_map(|merge| merge.split_once(' ')).collect();
+                let model = json!({ "type": "BPE", "merges": merges, "ignore_merges": splitter.whole_words });
+                json!({ "pre_tokenizer": splitter.to_json(), "decoder": byte_level(), "model": model })
+            }
+            Rules::SentencePiece { space_prefix } => sentencepiece(&self.pieces, *space_prefix),
+            Rules::WordPiece { lowercase } => json!({
+                "normalizer": { "type": "BertNormalizer", "clean_text": true, "handle_chinese_chars": true, "lowercase": lowercase },
+                "pre_tokenizer": { "type": "BertPreTokenizer" },
+                "decoder": { "type": "WordPiece", "prefix": "##", "cleanup": false },
+                "model": { "type": "WordPiece", "unk_token": "[UNK]", "continuing_subword_prefix": "##", "max_input_chars_per_word": 100 },
+            }),
+        };
+        let added = |(id, piece): (usize, &Piece)| {
+            let special = matches!(piece.kind, token_type::UNKNOWN | token_type::CONTROL);
+            (special || piece.kind == token_type::USER_DEFINED).then(|| {
+                json!({ "id": id, "content": piece.text, "special": special, "normalized": false,
+                    "single_word": false, "lstrip": false, "rstrip": false })
+            })
+        };
+        json["added_tokens"] = self.pieces.iter().enumerate().filter_map(added).collect();
+        json["model"]["vocab"] = self.pieces.iter().enumerate().map(|(id, piece)| (piece.text.as_str(), id)).collect();
+        json
+    }
 }
 
 /// SentencePiece joins the neighbours whose union scores highest, which is BPE with these merges.
-fn sentencepiece(metadata: &Metadata, tokens: &[Cow<str>], types: &[i32], space_prefix: bool) -> Value {
-    let scores = metadata.items("tokenizer.ggml.scores");
-    let score = |id: usize| scores.get(id).and_then(gguf::Value::as_number).unwrap_or(0.0);
-    let normal: HashMap<&str, usize> =
-        (0..tokens.len()).filter(|&id| types[id] == token_type::NORMAL).map(|id| (&*tokens[id], id)).collect();
-    let mut ranked: Vec<usize> = normal.values().copied().collect();
-    ranked.sort_by(|&a, &b| score(b).total_cmp(&score(a)).then(a.cmp(&b)));
-    let splits = |&id: &usize| tokens[id].char_indices().skip(1).map(move |(at, _)| tokens[id].split_at(at));
-    let merges: Vec<_> = ranked
-        .iter()
-        .flat_map(splits)
-        .filter(|(left, right)| normal.contains_key(left) && normal.contains_key(right))
-        .collect();
+fn sentencepiece(pieces: &[Piece], space_prefix: bool) -> Value {
+    let mut ranked: Vec<_> = pieces.iter().filter(|piece| piece.kind == token_type::NORMAL).collect();
+    ranked.sort_by(|a, b| b.score.total_cmp(&a.score));
+    let normal: HashSet<&str> = ranked.iter().map(|piece| piece.text.as_str()).collect();
+    let splits =
+        ranked.iter().flat_map(|piece| piece.text.char_indices().skip(1).map(|(at, _)| piece.text.split_at(at)));
+    let merges: Vec<_> = splits.filter(|(left, right)| normal.contains(left) && normal.contains(right)).collect();
 
     let replace = |from, to| json!({ "type": "Replace", "pattern": { "String": from }, "content": to });
     let mut normalizers = vec![replace(" ", "▁")];
@@ -91,6 +157,6 @@ fn sentencepiece(metadata: &Metadata, tokens: &[Cow<str>], types: &[i32], space_
     json!({
         "normalizer": { "type": "Sequence", "normalizers": normalizers },
         "decoder": { "type": "Sequence", "decoders": decoders },
-        "model": { "merges": merges, "byte_fallback": true },
+        "model": { "type": "BPE", "merges": merges, "byte_fallback": true },
     })
 }

@@ -127,14 +127,14 @@ impl BlockList {
     }
 }
 
-/// The `weights` key of some files, or `None` if they hold no tensors.
-pub fn weights_id<'a>(files: impl IntoIterator<Item = (&'a Layout, &'a BlockList)>) -> Option<WeightsId> {
+/// The `weights` key of some files, each with the folder that it is in. `None` if they hold no tensors.
+pub fn weights_id<'a>(files: impl IntoIterator<Item = (&'a str, &'a Layout, &'a BlockList)>) -> Option<WeightsId> {
     let mut tensors = Vec::new();
-    for (layout, list) in files {
+    for (folder, layout, list) in files {
         for tensor in &layout.tensors {
             let info = &tensor.info;
             let mut hasher = blake3::Hasher::new();
-            hasher.update(crate::record::hash_json(&(&info.name, info.dtype, &info.shape)).as_bytes());
+            hasher.update(crate::record::hash_json(&(folder, &info.name, info.dtype, &info.shape)).as_bytes());
             list.overlapping(tensor.extent()).for_each(|(_, block)| _ = hasher.update(&block.id.0));
             tensors.push(*hasher.finalize().as_bytes());
         }

@@ -8,7 +8,7 @@ use super::Store;
 use super::batch::Batch;
 use super::codec::{self, Content};
 use super::cut::{self, BlockList, BlockRef, Piece};
-use crate::format::{Blob, Container, Files, Layout};
+use crate::format::{Blob, Container, Files, Layout, weight_paths};
 use crate::parallel::{lock, pipeline};
 use crate::progress::{Progress, Task, Unit};
 use crate::record::{Artifact, BlockId, FileEntry, Kind, Sha256, artifact_id};
@@ -132,8 +132,15 @@ fn describe(files: &Files, layouts: &[Layout], stored: &[(BlockList, Sha256)]) -
         id: list.id(),
         sha256: *sha256,
     };
+    // The key covers what a loader would read, and not an optimizer's state beside it. Where the
+    // weights are all in subfolders, each of those is a part of the model.
+    let loaded = weight_paths(files).unwrap_or_default();
     let files: Vec<_> = files.entries.keys().zip(stored).map(entry).collect();
-    let weights = cut::weights_id(layouts.iter().zip(stored.iter().map(|(list, _)| list)));
+    let parts =
+        files.iter().zip(layouts).zip(stored).filter(|((file, _), _)| loaded.is_empty() || loaded.contains(&file.path));
+    let weights = cut::weights_id(parts.map(|((file, layout), (list, _))| {
+        (file.path.rsplit_once('/').map_or("", |(folder, _)| folder), layout, list)
+    }));
     let kind = match weights {
         None => Kind::Data,
         Some(_)

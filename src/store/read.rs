@@ -11,7 +11,7 @@ use super::cut::{BlockList, BlockRef};
 use super::{Location, Store, codec};
 use crate::format::{Blob, Files};
 use crate::parallel::{lock, pipeline};
-use crate::progress::Task;
+use crate::progress::{Progress, Task, Unit};
 use crate::record::{Artifact, BlockId, FileEntry};
 use crate::{Error, Fault, IoContext, Result};
 
@@ -105,10 +105,14 @@ impl Store {
         Ok(Error { hint: lost.hint.clone().or(Some(REPAIR_HINT.into())), ..lost.within(message) })
     }
 
-    /// Reads every block of an artifact, to be sure that it can be had again.
-    pub fn confirm(self: &Arc<Self>, artifact: &Artifact, name: &str, task: &Task) -> Result<()> {
-        let files = self.files(artifact, name)?;
-        files.entries.values().try_for_each(|blob| stream(&**blob, task, |_| Ok(())))
+    /// Whether every block of the file can be read back. Unlike [`Store::has_file`], this reads them.
+    pub fn confirm(self: &Arc<Self>, file: BlockId, name: &str, progress: &dyn Progress) -> Result<bool> {
+        let Some(list) = self.whole_list(file)? else { return Ok(false) };
+        let task = Task::begin(progress, &format!("Checking the stored {name}"), list.size(), Unit::Bytes);
+        match stream(&StoredFile { store: self.clone(), name: name.into(), list }, &task, |_| Ok(())) {
+            Err(error) if error.fault == Fault::Damage => Ok(false),
+            read => read.map(|()| true),
+        }
     }
 }
 

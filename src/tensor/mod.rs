@@ -12,7 +12,7 @@ mod quant;
 pub mod reduce;
 pub mod simd;
 
-pub use dtype::Dtype;
+pub use dtype::{Decoder, Dtype};
 
 /// Tensors are stored, hashed and streamed in blocks of this many elements. Counting elements
 /// rather than bytes lines up the blocks of a tensor across dtypes. Ids depend on it.

@@ -34,11 +34,26 @@ pub fn open_verifications(records: &RecordSet, artifact: ArtifactId) -> Vec<(&Ar
             verification.checks.iter().filter(|check| check.outcome != CheckOutcome::Skipped || !ran(&check.name));
         match unsettled.map(|check| check.outcome.counts_as()).max().unwrap_or(Outcome::Pass) {
             _ if reviewed(record.id(), false) => Outcome::Fail,
-            Outcome::Quarantine if reviewed(record.id(), true) => Outcome::Pass,
+            _ if reviewed(record.id(), true) => Outcome::Pass,
             outcome => outcome,
         }
     };
     verifications().map(|found| (found.0, standing(found))).filter(|(_, outcome)| *outcome != Outcome::Pass).collect()
+}
+
+/// Whether a review may settle what stands: a quarantine, or a FAIL that a passing run of the same
+/// bytes contradicts, as when the forward command itself was broken. A rejection is final.
+pub fn is_reviewable(records: &RecordSet, artifact: ArtifactId) -> bool {
+    let any = |test: fn(&Product) -> bool| records.about(artifact).any(|record| test(&record.result));
+    match standing(records, artifact) {
+        Some(Outcome::Quarantine) => true,
+        Some(Outcome::Fail) => {
+            any(
+                |found| matches!(found, Product::Verification(run) if run.outcome() != Outcome::Fail && run.checks.last().is_some_and(|forward| forward.outcome == CheckOutcome::Pass)),
+            ) && !any(|found| matches!(found, Product::Review(review) if !review.accepted))
+        }
+        _ => false,
+    }
 }
 
 /// The worst verification that still stands, or `None` if the artifact was never verified.

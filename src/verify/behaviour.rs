@@ -1,7 +1,8 @@
 //! The checks that run the model: its tokenizer and a small forward pass.
 
 use super::{Finding, OtherRuntime, unless};
-use crate::format::Model;
+use crate::arch::Network;
+use crate::format::{Description, Model};
 use crate::progress::{Progress, Task, Unit};
 use crate::random::Stream;
 use crate::record::CheckOutcome;
@@ -48,7 +49,7 @@ pub fn tokenizer(model: &Model) -> Result<Finding> {
         Ok((!same?).then(|| format!("{text:?} comes back as {back:?}")))
     };
     let texts: Vec<_> = PLAIN.into_iter().chain(AWKWARD.into_iter().filter(|_| lossless)).collect();
-    let mut problems = Vec::new();
+    let mut problems = attempt(tokens_without_rows(model, &tokenizer, &texts))?.unwrap_or_default();
     for text in &texts {
         problems.extend(attempt(round_trip(text))?.unwrap_or_else(Some));
     }
@@ -57,6 +58,26 @@ pub fn tokenizer(model: &Model) -> Result<Finding> {
         CheckOutcome::Quarantine,
         format!("{} survive a round trip", text::count(texts.len(), "text")),
     ))
+}
+
+/// Tokens that every use of the model meets, but that its embedding has no row for. Published
+/// models do carry rare tokens past the end, so those are let be.
+fn tokens_without_rows(model: &Model, tokenizer: &Tokenizer, texts: &[&str]) -> Result<Vec<String>> {
+    let (Description::Config(config), Ok(network)) = (&model.description, Network::open(model)) else {
+        return Ok(Vec::new());
+    };
+    let settings = model.files.json(Tokenizer::CONFIG_FILE)?.unwrap_or_default();
+    let used = [
+        ("the BOS token", tokenizer.bos.map(u64::from)),
+        ("the EOS token", tokenizer.named_token(&settings, "eos").map(u64::from)),
+        ("pad_token_id", config["pad_token_id"].as_u64()),
+        ("a token of ordinary text", tokenizer.encode(&texts.concat())?.into_iter().max().map(u64::from)),
+    ];
+    let rows = network.hyper.vocab as u64;
+    let problem = |(what, id): (&str, Option<u64>)| {
+        id.filter(|&id| id >= rows).map(|id| format!("{what} is {id}, but the embedding has {rows} rows"))
+    };
+    Ok(used.into_iter().filter_map(problem).collect())
 }
 
 pub fn forward(model: &Model, other_runtime: OtherRuntime, progress: &dyn Progress) -> Result<Finding> {

@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use crate::Result;
 use crate::record::*;
-use crate::repo::{Names, Repo, RepoPath};
+use crate::repo::{Edit, LogEntry, Names, Repo, RepoPath};
 use crate::verdict::evidence;
 use crate::verdict::ledger::Figures;
 
@@ -121,6 +121,13 @@ pub fn trace(repo: &mut Repo, typed: &str) -> Result<Trace> {
     Ok(Trace { records: summaries(records.ancestry([&record])), findings: summaries(findings(&record, &records)) })
 }
 
+/// A path that has no history must at least be tracked.
+fn history(repo: &Repo, path: Option<RepoPath>, limit: Option<usize>) -> Result<Vec<LogEntry>> {
+    let entries = repo.log(path.clone(), limit)?;
+    path.filter(|_| entries.is_empty()).iter().try_for_each(|path| repo.tracked(path).map(drop))?;
+    Ok(entries)
+}
+
 #[derive(Debug, Serialize)]
 pub struct Lineage {
     /// Each comes before what it was made from.
@@ -131,7 +138,8 @@ pub struct Lineage {
 pub fn graph(repo: &mut Repo, path: Option<RepoPath>) -> Result<Lineage> {
     let mut sidecars = repo.sidecars()?;
     sidecars.retain(|own, _| path.as_ref().is_none_or(|path| path == own));
-    let committed = repo.log(path, None)?.into_iter().rev().flat_map(|entry| entry.edits).filter_map(|edit| edit.after);
+    let committed =
+        history(repo, path, None)?.into_iter().rev().flat_map(|entry| entry.edits).filter_map(|edit| edit.after);
     let tips: Vec<_> = committed
         .chain(sidecars.into_values())
         .filter(|record| record.artifact().is_some_and(|artifact| artifact.kind != Kind::Battery))
@@ -148,6 +156,8 @@ pub struct LoggedEdit {
     pub path: RepoPath,
     /// `added`, `changed` or `removed`.
     pub change: &'static str,
+    /// Whether the path has this version now.
+    pub current: bool,
     pub artifact: Summary,
 }
 
@@ -167,24 +177,24 @@ pub struct Log {
 }
 
 pub fn log(repo: &mut Repo, path: Option<RepoPath>, limit: Option<usize>) -> Result<Log> {
-    let entries = repo.log(path.clone(), limit)?;
-    if let Some(path) = path.filter(|_| entries.is_empty()) {
-        repo.tracked(&path)?;
-    }
+    let (entries, sidecars) = (history(repo, path, limit)?, repo.sidecars()?);
     let (records, names) = (repo.records()?.clone(), repo.names()?);
-    let edit = |edit: crate::repo::Edit| {
+    let edit = |edit: Edit| {
         let change = match (&edit.before, &edit.after) {
             (None, _) => "added",
             (_, None) => "removed",
             _ => "changed",
         };
+        let current =
+            sidecars.get(&edit.path).zip(edit.after.as_ref()).is_some_and(|(now, then)| now.id() == then.id());
         Some(LoggedEdit {
+            current,
             path: edit.path,
             change,
             artifact: summarize(&*edit.after.or(edit.before)?, &records, &names),
         })
     };
-    let commit = |entry: crate::repo::LogEntry| LoggedCommit {
+    let commit = |entry: LogEntry| LoggedCommit {
         commit: entry.commit,
         author: entry.author,
         date: entry.date,

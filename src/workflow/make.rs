@@ -142,10 +142,13 @@ pub struct Made {
     pub commit: Option<String>,
 }
 
+/// A stage's inputs, and what it would build from them.
+pub type Rehearsed = (Vec<Files>, Box<dyn Build>);
+
 /// Plans every stage, the later ones on outputs that have not been computed, and returns the
 /// inputs of each. This finds whatever can be refused before anything is stored.
-pub fn rehearse(repo: &Repo, stages: &[Stage]) -> Result<Vec<(Vec<Files>, Box<dyn Build>)>> {
-    let mut planned: Vec<(Vec<Files>, Box<dyn Build>)> = Vec::new();
+pub fn rehearse(repo: &Repo, stages: &[Stage]) -> Result<Vec<Rehearsed>> {
+    let mut planned: Vec<Rehearsed> = Vec::new();
     for stage in stages {
         let open = |input: &StageInput| match input {
             StageInput::Given(reference) => repo.files(reference),

@@ -117,7 +117,9 @@ fn unquantized_source(repo: &mut Repo, build: &Stored, model: &Model) -> Result<
     let mut source: &Arc<Record> = &build.record;
     while let Some(parent) = records.first_parent(source)
         && (matches!(source.operation, Operation::Convert | Operation::Quantize)
-            || source.operation == Operation::Import && is_quantized && source.id() == build.record.id())
+            || source.operation == Operation::Import
+                && is_quantized
+                && source.artifact().map(|artifact| artifact.weights) == Some(build.artifact().weights))
     {
         source = parent;
     }

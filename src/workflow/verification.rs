@@ -179,10 +179,10 @@ pub fn review(repo: &mut Repo, typed: &str, decision: Review, recording: Recordi
     let subject = repo.stored(typed)?;
     let (build, name, records) = (subject.artifact().id, subject.name.clone(), repo.records()?);
     let standing = evidence::standing(records, build);
-    if standing != Some(Outcome::Quarantine) {
+    if !evidence::is_reviewable(records, build) {
         return Err(Error::input(format!("{name} is not in quarantine"))
             .cause(format!("its status is {}", evidence::standing_name(standing)))
-            .hint("a review settles a quarantine and nothing else"));
+            .hint("a review settles a quarantine, or a FAIL that a later verification contradicts"));
     }
     if decision.reason.trim().is_empty() {
         return Err(Error::input("a review needs a reason").hint("say why with -m"));

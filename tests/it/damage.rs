@@ -25,6 +25,11 @@ fn any_flipped_bit_is_found_and_an_intact_copy_repairs_it() {
     bytes[20_000] ^= 1;
     fs::write(pack, bytes).unwrap();
     repo.refuses(|repo| repo.run("drop model"), 1, &["only good copy"]);
+    Tiny::new().tuned(1).write(&repo.path("other"));
+    repo.ok("commit -m Add other");
+    let intact = tree(&repo.path("model"));
+    repo.run("checkout other -o model").is(2, &["no sound copy"]);
+    assert!(tree(&repo.path("model")) == intact);
     repo.ok("add model");
     repo.ok("fsck");
     repo.ok("checkout model -o ../out");

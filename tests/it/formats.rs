@@ -204,6 +204,6 @@ fn ids_do_not_drift() {
     let (opaque, model) = (round_trip("x", &bytes).0, round_trip("x", &model).0);
     assert_eq!(
         [opaque.id.short(), model.id.short(), model.weights.unwrap().short()],
-        ["094966e1fa18", "d24b9880de90", "213b670ff3d4"]
+        ["094966e1fa18", "d24b9880de90", "52ff07e3b958"]
     );
 }

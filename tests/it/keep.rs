@@ -295,8 +295,107 @@ fn the_graph_shows_what_was_made_from_what() {
             .collect::<Vec<_>>()
             .join(" ")
     };
-    assert_eq!(drawing.lines().map(shape).collect::<Vec<_>>(), ["● blend", "├─╮", "│ ● tuned", "├─╯", "● base"]);
+    assert_eq!(drawing.lines().map(shape).collect::<Vec<_>>(), ["● blend", "├─╮", "│ ● tuned", "├─╯", "○ base"]);
     // The merge's commit must bring its inputs' records, though `tuned` was only staged.
     repo.git("clone -q . ../clone");
     repo.ok("-C ../clone fsck");
+}
+
+#[test]
+fn commit_takes_in_sidecars_and_records_that_git_has_unstaged() {
+    let repo = two_versions();
+    repo.ok("verify model");
+    repo.git("reset -q HEAD~2");
+    repo.ok("commit -m Again");
+    assert_eq!((repo.git("status --porcelain"), &repo.json("show model")["status"]), (String::new(), &"PASS".into()));
+
+    repo.write(".git/index.lock", "");
+    repo.run("mv model moved").is(4, &["index.lock", "scruple commit"]);
+    fs::remove_file(repo.path(".git/index.lock")).unwrap();
+    repo.ok("commit -m Move");
+    assert_eq!((repo.git("status --porcelain"), repo.states()), (String::new(), "moved:clean".into()));
+}
+
+#[test]
+fn an_edit_to_a_stale_folder_does_not_commit_its_weights_unasked() {
+    let repo = two_versions();
+    repo.git("switch -q old");
+    repo.write("model/README.md", "notes");
+    repo.refuses_to("commit -m Notes", &["model/model.safetensors is from another version"]);
+    repo.ok("commit -m Meant model");
+}
+
+#[test]
+fn an_edit_beside_the_weights_keeps_their_lineage_and_key() {
+    let repo = Sandbox::with(&[("base", &Tiny::new())]);
+    Tiny::new().tuned(1).write(&repo.path("tuned"));
+    repo.ok("add tuned --parent base");
+    let weights = repo.json("show tuned")["weights"].clone();
+    repo.write("tuned/optimizer.safetensors", repo.read("base/model.safetensors"));
+    repo.ok("commit -m Optimizer");
+    assert_eq!(
+        (&repo.json("trace tuned")["records"][2]["name"], &repo.json("show tuned")["weights"]),
+        (&"base".into(), &weights)
+    );
+}
+
+#[test]
+fn an_export_replaces_the_weights_of_an_earlier_one() {
+    let repo = Sandbox::with(&[("one", &Tiny::new()), ("two", &Tiny::new().tuned(1).edited(|model| model.shards = 2))]);
+    repo.ok("checkout one -o ../out");
+    repo.ok("checkout two -o ../out");
+    assert!(tree(&repo.path("../out")) == tree(&repo.path("two")));
+    repo.write("../out/model.safetensors", "someone else's");
+    repo.refuses_to("checkout two -o ../out --force", &["out/model.safetensors"]);
+}
+
+#[test]
+fn links_and_empty_folders_in_a_copy_do_not_mislead_checkout() {
+    let repo = Sandbox::new();
+    repo.write("m", "a file");
+    repo.ok("commit -m File m");
+    fs::remove_file(repo.path("m")).unwrap();
+    [("m/a", "X"), ("m/latest", "Y")].iter().for_each(|(path, text)| repo.write(path, text));
+    repo.ok("commit -m Folder");
+    repo.write("m/a", "Y");
+    fs::remove_file(repo.path("m/latest")).and_then(|()| symlink("a", repo.path("m/latest"))).unwrap();
+    repo.ok("commit -m Link");
+    repo.ok("checkout HEAD~:m");
+    assert_eq!((repo.read("m/a"), repo.read("m/latest")), (b"X".into(), b"Y".into()));
+
+    fs::remove_file(repo.path("m/latest")).and_then(|()| symlink("nowhere", repo.path("m/latest"))).unwrap();
+    assert_eq!(repo.states(), "m:modified");
+    repo.refuses_to("commit -m Dangling", &["m/latest", "leads nowhere"]);
+    repo.ok("checkout .");
+    assert_eq!(repo.states(), "m:clean");
+    fs::create_dir_all(repo.path("m/logs/empty")).unwrap();
+    repo.ok("checkout HEAD~2:m");
+    assert_eq!(repo.read("m"), b"a file");
+}
+
+#[test]
+fn ignore_rules_follow_moves_by_git_and_by_scruple() {
+    let repo = Sandbox::with(&[("d/model", &Tiny::new())]);
+    repo.git("mv d e");
+    repo.git("commit -qm Move");
+    repo.ok("status");
+    repo.git("switch -qc early HEAD~2");
+    repo.git("clean -fdq");
+    assert_eq!(repo.json("status")["untracked"][0], "e/model");
+    assert_eq!(repo.id(&repo.id("main:e/model")[..8]), repo.id("main:e/model"));
+
+    repo.write("notes", "small");
+    ["add notes", "mv notes text", "rm text"].iter().for_each(|step| _ = repo.ok(step));
+    repo.write("notes", "new");
+    assert!(repo.git("status --porcelain").ends_with("?? notes\n?? text\n"));
+}
+
+#[test]
+fn a_git_hook_can_run_scruple() {
+    let repo = Sandbox::with(&[("model", &Tiny::new())]);
+    repo.write(".git/hooks/post-commit", format!("#!/bin/sh\n{} checkout\n", env!("CARGO_BIN_EXE_scruple")));
+    fs::set_permissions(repo.path(".git/hooks/post-commit"), fs::Permissions::from_mode(0o755)).unwrap();
+    fs::remove_dir_all(repo.path("model")).unwrap();
+    repo.ok("verify model");
+    assert_eq!(repo.states(), "model:clean");
 }

@@ -266,3 +266,54 @@ fn modules_merge_the_parts_of_a_wrapped_model_separately() {
         assert_eq!(after[name].values, weight.values.iter().map(|value| value * factor).collect::<Vec<_>>(), "{name}");
     }
 }
+
+fn stacked(slices: &[&str]) -> String {
+    let source = |source: &str| {
+        source.split_once(' ').map(|(model, range)| format!("{{model: {model}, layer_range: [{range}]}}")).unwrap()
+    };
+    let slices: Vec<_> = slices
+        .iter()
+        .map(|slice| format!("{{sources: [{}]}}", slice.split(" + ").map(source).collect::<Vec<_>>().join(", ")))
+        .collect();
+    format!("{{merge_method: linear, parameters: {{weight: 1}}, slices: [{}]}}", slices.join(", "))
+}
+
+#[test]
+fn only_the_end_slices_decide_the_embedding_and_the_head() {
+    let (a, b) = (Tiny::new(), Tiny::new().tuned(1));
+    let other = b
+        .with_rows(262, &["<new>"])
+        .edited(|model| _ = model.weights.insert("lm_head.weight".into(), model.weights[EMBEDDING].clone()));
+    let wide = b.edited(|model| {
+        model.config["intermediate_size"] = 32.into();
+        model
+            .weights
+            .iter_mut()
+            .filter(|(name, _)| name.contains("mlp"))
+            .for_each(|(name, weight)| *weight = Weight::random(0, name, &[32, 32]));
+    });
+    let repo = Sandbox::with(&[("a", &a), ("b", &b), ("other", &other), ("wide", &wide)]);
+    repo.merge(&stacked(&["a 0,1", "other 0,2", "a 1,2"]), "-o out").is(0, &[": PASS"]);
+    assert!(!repo.weights("out").contains_key("lm_head.weight"));
+    repo.merge(&stacked(&["a 0,1", "a 1,2 + b 1,2"]), "-o out").is(0, &[]);
+    assert_eq!(repo.weights("out")["model.norm.weight"], a.weights["model.norm.weight"]);
+    repo.refuses_recipe(&stacked(&["a 0,1", "wide 1,2"]), &["model.layers.1.mlp.gate_proj.weight is 32x32"]);
+}
+
+#[test]
+fn odd_but_valid_recipes_and_configurations_are_accepted() {
+    let repo = Sandbox::family();
+    let config = String::from_utf8(repo.read("a/config.json")).unwrap();
+    repo.write(
+        "a/config.json",
+        config.replace(
+            "\"rope_theta\":1000.0",
+            "\"rope_parameters\":{\"rope_theta\":5},\"limit\":[0,Infinity],\"note\":\"NaN\"",
+        ),
+    );
+    repo.ok("commit -m Edit");
+    let recipe = format!("dtype: float16\n{SLERP}dtype: bfloat16\nslices: []\nout_dtype: ''\nname: [1]\n");
+    repo.merge(&recipe, "-o out").is(0, &["a key is repeated on line 9", "rope_theta (5 and 1000)", "BF16"]);
+    let written = String::from_utf8(repo.read("out/config.json")).unwrap();
+    assert!(written.contains(" Infinity\n") && written.contains("\"NaN\""), "{written}");
+}

@@ -77,7 +77,7 @@ fn a_quarantine_stands_until_it_is_reviewed() {
         "QUARANTINE norms:QUARANTINE"
     );
     repo.merge(&scaled(1.21), "-o high").is(3, &["scruple review high"]);
-    repo.ok("verify high --norm-margin 30%").is(0, &["earlier QUARANTINE still stands"]);
+    repo.run("verify high --norm-margin 30%").is(3, &["earlier QUARANTINE still stands"]);
     repo.ok("battery add lambada -o tasks");
     repo.ok("eval high --battery tasks --limit 3");
     let ranked = || repo.json("ledger")["protocols"][0]["standings"].as_array().unwrap().len();
@@ -124,6 +124,9 @@ fn a_check_that_cannot_run_quarantines_until_it_does() {
     assert_eq!((run(&repo, 0), &repo.json("show model")["status"]), ("PASS".into(), &json!("PASS")));
     repo.environment.insert("CODE", "1".into());
     assert_eq!(run(&repo, 1), "FAIL shapes:SKIPPED forward:FAIL");
+    // Runs that contradict each other are for a person to settle.
+    repo.ok("review model --accept -m Misconfigured");
+    assert_eq!(repo.json("show model")["status"], "PASS");
 }
 
 #[test]

@@ -84,3 +84,33 @@ fn auto_takes_the_commonest_chat_template() {
     repo.merge(&average("base_model: base\nchat_template: auto"), "-o out").is(0, &[]);
     assert_eq!(repo.read("out/chat_template.jinja"), b"{{ common }}");
 }
+
+#[test]
+fn no_setting_is_left_pointing_past_the_embedding() {
+    let padded = Tiny::new().with_rows(320, &["<late>"]).edited(|model| model.config["pad_token_id"] = 300.into());
+    let broken = Tiny::new().edited(|model| model.config["pad_token_id"] = 300.into());
+    let repo = Sandbox::with(&[("a", &padded), ("b", &Tiny::new().tuned(1)), ("broken", &broken)]);
+    repo.run("verify broken").is(3, &["pad_token_id is 300"]);
+    for (rule, option, added) in [("tokenizer_source: base", "", 2), ("", "--unsafe-truncate-embeddings", 1)] {
+        repo.merge(&average(rule), &format!("-o out {option}")).is(0, &[": PASS"]);
+        assert_eq!(repo.read_json("out/config.json")["pad_token_id"], json!(null));
+        assert_eq!(repo.read_json("out/tokenizer.json")["added_tokens"].as_array().unwrap().len(), added);
+    }
+}
+
+#[test]
+fn older_tokenizer_files_are_compared_and_extended_too() {
+    let (_, b, repo) = two();
+    std::fs::remove_file(repo.path("b/tokenizer.json")).unwrap();
+    repo.write("b/vocab.json", b.tokenizer["model"]["vocab"].to_string());
+    repo.write("b/merges.txt", "#version: 0.2\nĠ t\nh e\nĠt he\n");
+    repo.write("b/added_tokens.json", r#"{"<b>": 260, "<both>": 261}"#);
+    repo.ok("commit -m Older");
+    repo.ok("verify b");
+    repo.refuses_recipe(&average(""), &["token 260"]);
+    repo.merge(&average("base_model: b\ntokenizer_source: union"), "-o out").is(0, &[": PASS"]);
+    assert_eq!(repo.read_json("out/tokenizer.json")["added_tokens"][2]["content"], "<a>");
+
+    repo.write("words/tokenizer.json", repo.read("a/tokenizer.json"));
+    repo.merge(&average("tokenizer_source: words"), "-o out").is(0, &[": PASS"]);
+}

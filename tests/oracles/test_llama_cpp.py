@@ -11,13 +11,21 @@ import pytest
 import sentencepiece
 import torch
 from conftest import LLAMA, ROOT
-from transformers import AutoTokenizer
+from tokenizers import Tokenizer
+from transformers import AutoModelForCausalLM
 
 AWKWARD = "In 1984,  12345 people   said:\n\n\t'it's naïve' 模型合并 🙂 <|im_start|>user"
 
 
 def tensors(path):
     return {tensor.name: (tensor.tensor_type, tensor.data.tobytes()) for tensor in gguf.GGUFReader(path).tensors}
+
+
+def assert_same_keys(own, stock, *prefixes):
+    own, stock = (gguf.GGUFReader(path).fields for path in (own, stock))
+    # llama.cpp's default for byte-level BPE is already to add no space.
+    for key in {key for key in stock if key.startswith(prefixes)} - {"tokenizer.ggml.add_space_prefix"}:
+        assert (own[key].types, own[key].contents()) == (stock[key].types, stock[key].contents()), key
 
 
 @pytest.fixture(scope="module")
@@ -31,16 +39,14 @@ def builds(repo):
 def test_conversion_gives_the_stock_tensors_and_keys(repo, builds):
     repo.convert_with_llama("chat", "stock.gguf", "bf16")
     assert tensors(repo / "bf16.gguf") == tensors(repo / "stock.gguf")
-    own, stock = (gguf.GGUFReader(repo / name).fields for name in ("bf16.gguf", "stock.gguf"))
-    # llama.cpp's default for byte-level BPE is already to add no space.
-    for key in {key for key in stock if key.startswith(("llama.", "tokenizer."))} - {"tokenizer.ggml.add_space_prefix"}:
-        assert (own[key].types, own[key].contents()) == (stock[key].types, stock[key].contents()), key
+    assert_same_keys(repo / "bf16.gguf", repo / "stock.gguf", "llama.", "tokenizer.")
 
 
 def test_llama_tokenize_agrees_with_the_checkpoint(repo, builds):
     (repo / "awkward.txt").write_text(AWKWARD)
     output = repo.llama("tokenize", "-m Q4_0.gguf -f awkward.txt --ids --log-disable")
-    assert json.loads(output.splitlines()[0]) == AutoTokenizer.from_pretrained(repo / "chat").encode(AWKWARD)
+    expected = Tokenizer.from_file(str(repo / "chat/tokenizer.json")).encode(AWKWARD).ids
+    assert json.loads(output.splitlines()[0]) == expected
 
 
 @pytest.mark.parametrize("dtype", ["Q8_0", "Q4_0"])
@@ -53,28 +59,29 @@ def figure(output, label):
     return float(re.search(rf"{label}\s*[:=]\s*([\d.]+)", output)[1])
 
 
-# An f32 cache, so that llama.cpp rounds nothing but what it must.
+# This build multiplies batches in f32, so with an f32 cache it rounds nothing that scruple does not.
 EXACT = "-f text --chunks 2 -ctk f32 -ctv f32 -fa off"
 
 
 def test_ppl_and_kld_match_llama_perplexity(repo, builds):
-    """llama.cpp rounds activations to 8 bits beside quantized weights, and scruple does not. So
-    the figures agree to their last digits on the same weights in F32, and closely on the file itself."""
     expected = figure(repo.llama("perplexity", f"-m f32.gguf {EXACT} --kl-divergence-base logits"), "PPL")
     for build in ("chat", "f32.gguf"):
         assert repo.scruple(f"eval {build} --battery text --chunks 2")["ppl"] == pytest.approx(expected, abs=2e-4)
 
-    own = repo.scruple("eval Q4_0.gguf --battery text --chunks 2")
-    repo.llama("quantize", "--allow-requantize Q4_0.gguf widened.gguf F32")
-    for model, tolerance in (("widened.gguf", 1e-4), ("Q4_0.gguf", 0.02)):
-        output = repo.llama("perplexity", f"-m {model} {EXACT} --kl-divergence-base logits --kl-divergence")
+    for build in ("Q8_0.gguf", "Q4_0.gguf"):
+        own = repo.scruple(f"eval {build} --battery text --chunks 2")
+        output = repo.llama("perplexity", f"-m {build} {EXACT} --kl-divergence-base logits --kl-divergence")
         stock = figure(output, r"Mean PPL\(Q\)"), figure(output, r"Mean\s+KLD")
-        print(f"{model}: llama-perplexity {stock}, scruple {own['ppl'], own['kld']}")
-        assert (own["ppl"], own["kld"]) == pytest.approx(stock, rel=tolerance)
+        print(f"{build}: llama-perplexity {stock}, scruple {own['ppl'], own['kld']}")
+        # It keeps the reference's logits in 16 bits, and prints six decimals.
+        assert own["ppl"] == pytest.approx(stock[0], abs=1e-4) and own["kld"] == pytest.approx(stock[1], abs=5e-6)
 
 
-def test_stock_builds_verify_in_scruple_or_else_in_llama_cpp(repo):
-    repo.convert_with_llama("gpt2", "gpt2.gguf", "f16")
+def test_stock_builds_verify_in_scruple_or_else_in_llama_cpp(repo, tmp_path):
+    # The converter cannot read the attention masks in the published file.
+    AutoModelForCausalLM.from_pretrained(repo / "gpt2").save_pretrained(tmp_path)
+    shutil.copy(repo / "gpt2/tokenizer.json", tmp_path)
+    repo.convert_with_llama(tmp_path, "gpt2.gguf", "f16")
     for dtype in ("Q4_K_M", "TQ2_0"):
         repo.llama("quantize", f"gpt2.gguf gpt2-{dtype}.gguf {dtype}")
     repo.scruple("add gpt2-Q4_K_M.gguf --parent gpt2")
@@ -116,7 +123,7 @@ def test_every_architecture_runs_from_a_stock_gguf(repo, tmp_path):
     plain |= {"qwen2": {"use_sliding_window": False}}
     (tmp_path / "cases").mkdir()
     for name, (model_type, changes) in forward.CASES.items():
-        uses_pieces = name.startswith(("gemma", "mistral"))
+        uses_pieces = name.startswith(("gemma", "mistral", "qwen"))
         model = forward.build(model_type, changes | plain.get(name, {}), 600 if uses_pieces else 49152)
         model.save_pretrained(tmp_path / name)
         with_sentencepiece(tmp_path / name) if uses_pieces else with_bpe(repo, tmp_path / name)
@@ -125,13 +132,14 @@ def test_every_architecture_runs_from_a_stock_gguf(repo, tmp_path):
         )
         forward.write_logits(model, torch.randint(3, 600, (70,)), tmp_path / "cases" / f"{name}.safetensors")
         assert repo.scruple(f"verify {tmp_path / 'cases' / name}")["outcome"] == "PASS"
-        if model_type == "llama":
+        if model_type in ("llama", "mistral"):
             repo.scruple(f"convert {tmp_path / name} -o tiny.gguf")
             own, stock = tensors(repo / "tiny.gguf"), tensors(tmp_path / "cases" / name)
             divisors = [
                 np.frombuffer(found.pop("rope_freqs.weight", (0, b""))[1], np.float32) for found in (own, stock)
             ]
             assert own == stock and divisors[0] == pytest.approx(divisors[1], rel=1e-6)
+            assert_same_keys(repo / "tiny.gguf", tmp_path / "cases" / name, "tokenizer.")
     repo.check_forward(tmp_path / "cases")
 
     # Equal perplexity needs equal tokens, so this checks the SentencePiece vocabulary and BOS too.

@@ -57,6 +57,10 @@ impl Value {
         Self::Array(kind::I32, items.into_iter().map(scalar).collect())
     }
 
+    pub fn numbers(items: impl IntoIterator<Item = f32>) -> Self {
+        Self::Array(kind::F32, items.into_iter().map(Self::from).collect())
+    }
+
     pub fn flags(items: impl IntoIterator<Item = bool>) -> Self {
         Self::Array(kind::BOOL, items.into_iter().map(Self::from).collect())
     }

@@ -141,7 +141,10 @@ impl Pickle {
             // The protocol version, and a frame's length.
             0x80 => return cursor.number(1).map(drop),
             0x95 => return cursor.number(8).map(drop),
-            b'(' => return Ok(self.marks.push(self.stack.len())),
+            b'(' => {
+                self.marks.push(self.stack.len());
+                return Ok(());
+            }
             b'q' | b'r' | 0x94 => {
                 let slot = if code == 0x94 {
                     self.memo.len() as u64
@@ -187,7 +190,10 @@ impl Pickle {
                 let (arguments, callable) = (self.pop()?, self.pop()?);
                 match (&self.objects[callable], self.items(arguments)) {
                     (Object::Callable(Callable::OrderedDict), []) => Object::Dictionary(Vec::new()),
-                    (Object::Callable(Callable::Parameter), &[tensor, ..]) => return Ok(self.stack.push(tensor)),
+                    (Object::Callable(Callable::Parameter), &[tensor, ..]) => {
+                        self.stack.push(tensor);
+                        return Ok(());
+                    }
                     (&Object::Callable(kind @ (Callable::Tensor | Callable::TypedTensor)), _) => {
                         Object::Tensor(kind, arguments)
                     }

@@ -27,7 +27,7 @@ impl View {
         let span = if bytes == 0 { 0 } else { last.checked_add(1)?.checked_mul(info.dtype.block_bytes())? };
         // A stride of zero repeats elements, which must not make a small file a vast model.
         let is_modest = bytes <= (span as u64).max(1 << 24);
-        (offset.checked_add(span as u64)? <= end && is_modest).then(|| Self {
+        (offset.checked_add(span as u64)? <= end && is_modest).then_some(Self {
             placed: Placed { info, offset },
             strides,
             span,

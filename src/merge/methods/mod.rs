@@ -227,6 +227,10 @@ impl Method {
         })
     }
 
+    pub fn accepts(&self, has_base: bool, others: usize) -> bool {
+        self.others.contains(&others) && (has_base || !matches!(self.base, Base::Origin | Base::First))
+    }
+
     /// Whether some method has this parameter, in which case it is no misspelling.
     pub fn any_takes(name: &str) -> bool {
         TABLE
