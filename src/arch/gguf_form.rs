@@ -67,5 +67,5 @@ fn interleave(source: Tensor, head_rows: usize) -> Tensor {
         bytes.copy_from_slice(&reordered[skip..][..bytes.len()]);
         Ok(())
     };
-    OutputTensor { info, produce: Box::new(produce) }.into_tensor()
+    OutputTensor::new(info, produce).into_tensor()
 }

@@ -79,10 +79,13 @@ pub struct Build {
 #[derive(Subcommand)]
 pub enum Command {
     /// Set up a repository, with `git init` where needed
-    #[command(after_help = "Example:\n  scruple init my-models")]
+    #[command(after_help = "Examples:\n  scruple init my-models\n  scruple init --store /mnt/big/my-models")]
     Init {
         /// Start a repository of its own here [default: the current repository, or the current folder]
         dir: Option<PathBuf>,
+        /// Keep the weights in this new or empty folder, moving any that are stored
+        #[arg(long, value_name = "DIR")]
+        store: Option<PathBuf>,
     },
     /// Store files or folders, and stage their sidecars
     #[command(after_help = "Example:\n  scruple add models/tuned --parent models/base")]
@@ -92,6 +95,9 @@ pub enum Command {
         /// What they were made from (repeatable)
         #[arg(long, value_name = "REF")]
         parent: Vec<String>,
+        /// Free each copy once it is safely stored, before the next is read
+        #[arg(long)]
+        drop: bool,
     },
     /// Add the given paths and every changed artifact, then commit
     #[command(after_help = "Example:\n  scruple commit -m \"Train another epoch\" models/tuned")]
@@ -187,6 +193,33 @@ pub enum Command {
     /// Check every record and every stored block
     #[command(after_help = "Example:\n  scruple fsck")]
     Fsck,
+    /// Let `gc` free the weights of old versions. Their records and scores stay
+    #[command(
+        after_help = "Examples:\n  scruple forget HEAD~5:models/tuned\n  scruple forget models/tuned --keep-last 3"
+    )]
+    Forget {
+        #[arg(required = true, value_name = "REF")]
+        references: Vec<String>,
+        /// Release all but the last N versions of these paths, sparing those at a branch or tag
+        #[arg(long, value_name = "N")]
+        keep_last: Option<usize>,
+    },
+    /// Free what was forgotten, and what no record has named for two weeks
+    #[command(after_help = "Example:\n  scruple gc --dry-run")]
+    Gc {
+        /// Say what would be freed
+        #[arg(long)]
+        dry_run: bool,
+        /// How long to keep what no record names, from when `gc` first finds it so
+        #[arg(long, value_name = "DAYS", default_value_t = 14)]
+        grace_days: u32,
+    },
+    /// Replay a record, through its ancestors if need be, and confirm its id
+    #[command(after_help = "Example:\n  scruple rebuild builds/chat.gguf")]
+    Rebuild {
+        #[arg(value_name = "REF")]
+        reference: String,
+    },
 
     /// Run a mergekit recipe, then verify the result
     #[command(after_help = "Example:\n  scruple merge slerp.yml -o models/blend")]

@@ -2,6 +2,7 @@
 
 use std::num::NonZeroUsize;
 use std::path::Path;
+use std::time::Duration;
 
 use super::args::{self, Battery, Command, Global, Golden};
 use super::{Output, tour};
@@ -44,8 +45,11 @@ impl args::Build {
 
 pub fn run(command: Command, global: &Global) -> Result<Output> {
     match command {
-        Command::Init { dir: Some(dir) } => Output::of(&Repo::init(&global.folder.join(dir), true, global.progress())?),
-        Command::Init { dir: None } => Output::of(&Repo::init(&global.folder, false, global.progress())?),
+        Command::Init { dir, store } => {
+            let folder = dir.as_ref().map_or(global.folder.clone(), |dir| global.folder.join(dir));
+            let store = store.map(|store| std::path::absolute(global.folder.join(&store)).unwrap_or(store));
+            Output::of(&Repo::init(&folder, dir.is_some(), store.as_deref(), global.progress())?)
+        }
         Command::Tour { dir } => tour::run(dir, global),
         command => in_repository(command, &mut Repo::open(&global.folder, global.progress())?),
     }
@@ -54,19 +58,28 @@ pub fn run(command: Command, global: &Global) -> Result<Output> {
 fn in_repository(command: Command, repo: &mut Repo) -> Result<Output> {
     match command {
         Command::Init { .. } | Command::Tour { .. } => unreachable!("these need no repository"),
-        Command::Add { paths, parent } => {
+        Command::Add { paths, parent, drop: true } => {
+            let (artifacts, dropped) = repo.add_and_drop(&paths, &parent)?;
+            Output::of(&Kept { artifacts, commit: None, dropped, wanted_commit: false })
+        }
+        Command::Add { paths, parent, drop: false } => {
             let (artifacts, commit) = repo.add(&paths, &parent, &Commit::No)?;
-            Output::of(&Kept { artifacts, commit, wanted_commit: false })
+            Output::of(&Kept { artifacts, commit, dropped: Vec::new(), wanted_commit: false })
         }
         Command::Commit { message, paths } => {
             let (artifacts, commit) = repo.add(&paths, &[], &Commit::All(message))?;
-            Output::of(&Kept { artifacts, commit, wanted_commit: true })
+            Output::of(&Kept { artifacts, commit, dropped: Vec::new(), wanted_commit: true })
         }
         Command::Import { source, output, parent, keep } => {
             let path = repo.path(&output)?;
             let commit = keep.record.recording().with_message(format!("Import {path}"));
             let (added, commit) = repo.import(&source, &path, &parent, &commit, !keep.no_checkout)?;
-            Output::of(&Kept { artifacts: vec![added], commit, wanted_commit: !keep.record.no_commit })
+            Output::of(&Kept {
+                artifacts: vec![added],
+                commit,
+                dropped: Vec::new(),
+                wanted_commit: !keep.record.no_commit,
+            })
         }
         Command::Checkout { references, output, force } => checkout(repo, &references, output.as_deref(), force),
         Command::Status => Output::of(&repo.status()?),
@@ -91,6 +104,9 @@ fn in_repository(command: Command, repo: &mut Repo) -> Result<Output> {
         Command::Rm { paths } => Output::of(&Untracked { removed: repo.untrack(&repo.expand(&paths)?)? }),
         Command::Du => Output::of(&repo.space()?),
         Command::Fsck => Output::of(&repo.fsck()?),
+        Command::Forget { references, keep_last } => Output::of(&repo.forget(&references, keep_last)?),
+        Command::Gc { dry_run, grace_days } => Output::of(&repo.gc(Duration::from_hours(24) * grace_days, dry_run)?),
+        Command::Rebuild { reference } => Output::of(&workflow::rebuild(repo, &reference)?),
 
         Command::Merge { recipe, output, seed, shard_size, unsafe_truncate_embeddings, dry_run, build, .. } => {
             let options =

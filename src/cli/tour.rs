@@ -101,7 +101,7 @@ pub fn run(named: Option<PathBuf>, global: &Global) -> Result<Output> {
         "# A scruple repository is an ordinary git repository.\n\n$ scruple init {0} && cd {0}\n",
         name.display()
     ))?;
-    tour.show(&Output::of(&Repo::init(&folder, true, std::sync::Arc::new(crate::progress::Silent))?)?.text)?;
+    tour.show(&Output::of(&Repo::init(&folder, true, None, std::sync::Arc::new(crate::progress::Silent))?)?.text)?;
     let repo = Repo::open(&folder, global.progress())?;
     if repo.require_identity().is_err() {
         tour.explain("git has no name for you yet, so this one repository gets a stand-in.")?;

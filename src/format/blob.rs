@@ -2,12 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use serde_json::Value;
 
+use super::Hint;
 use crate::record::BlockId;
 use crate::{Error, IoContext, Result, text};
 
@@ -33,6 +35,16 @@ pub trait Blob: Send + Sync {
 
     /// The file's id, if it is known without reading it.
     fn stored_id(&self) -> Option<BlockId> {
+        None
+    }
+
+    /// The stored block that is exactly these bytes.
+    fn stored_block(&self, _range: Range<u64>) -> Option<BlockId> {
+        None
+    }
+
+    /// How these bytes, which have been read, were computed.
+    fn hint(&self, _range: Range<u64>) -> Option<Hint> {
         None
     }
 

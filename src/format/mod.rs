@@ -3,6 +3,7 @@
 mod blob;
 mod cursor;
 pub mod gguf;
+mod hint;
 mod layout;
 mod model;
 pub mod output;
@@ -10,5 +11,6 @@ pub mod safetensors;
 mod torch;
 
 pub use blob::{Blob, DiskBlob, Files, MemoryBlob};
+pub use hint::{Choice, Formula, Hint, Source};
 pub use layout::{Container, Layout, Placed, TensorInfo};
 pub use model::{Description, Model, Tensor, weight_paths};

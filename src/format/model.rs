@@ -7,7 +7,7 @@ use std::sync::Arc;
 use rayon::prelude::*;
 use serde_json::Value;
 
-use super::{Blob, Container, Files, Layout, Placed, TensorInfo, gguf, safetensors, torch};
+use super::{Blob, Container, Files, Formula, Layout, Placed, Source, TensorInfo, gguf, safetensors, torch};
 use crate::parallel::{reduce_spans, spans};
 use crate::tensor::{BLOCK_ELEMENTS, Decoder, STRIP_ELEMENTS, reduce};
 use crate::{Error, Result, text};
@@ -52,6 +52,17 @@ impl Tensor {
     /// Fills `bytes` with stored data from element `start`, which must begin one of the dtype's blocks.
     pub fn read_into(&self, start: usize, bytes: &mut [u8]) -> Result<()> {
         self.blob.read_at(self.offset + self.info.dtype.bytes_for(start) as u64, bytes)
+    }
+
+    /// The stored block that these elements are, or are a cast of.
+    pub fn source(&self, elements: Range<usize>) -> Option<Source> {
+        let dtype = self.info.dtype;
+        let [start, end] = [elements.start, elements.end].map(|at| self.offset + dtype.bytes_for(at) as u64);
+        if let Some(block) = self.blob.stored_block(start..end) {
+            return Some(Source { block, stored: dtype, rounded: dtype });
+        }
+        let cast = self.blob.hint(start..end).filter(|hint| hint.formula == Formula::COPY)?.sources.pop()?;
+        (cast.rounded == cast.stored || cast.rounded == dtype).then_some(Source { rounded: dtype, ..cast })
     }
 
     pub fn read_bytes(&self, elements: Range<usize>) -> Result<Vec<u8>> {

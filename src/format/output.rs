@@ -4,9 +4,9 @@
 //! and in parallel. So nothing holds a whole tensor, and there is one way into the store.
 
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
-use super::{Blob, Files, Tensor, TensorInfo};
+use super::{Blob, Files, Formula, Hint, Tensor, TensorInfo};
 use crate::Result;
 use crate::parallel::spans;
 use crate::tensor::{BLOCK_ELEMENTS, Dtype};
@@ -46,21 +46,31 @@ pub type Producer = Box<dyn Fn(Range<usize>, &mut [u8]) -> Result<()> + Send + S
 pub struct OutputTensor {
     pub info: TensorInfo,
     pub produce: Producer,
+    /// The inputs, and their formula once it is known, if each element comes from the same of theirs.
+    pub made_from: Option<(Vec<Tensor>, Arc<OnceLock<Formula>>)>,
 }
 
 impl OutputTensor {
+    pub fn new(
+        info: TensorInfo,
+        produce: impl Fn(Range<usize>, &mut [u8]) -> Result<()> + Send + Sync + 'static,
+    ) -> Self {
+        Self { info, produce: Box::new(produce), made_from: None }
+    }
+
     /// `source` as `dtype`. Bytes are copied untouched when the type stays.
     pub fn cast(source: Tensor, dtype: Dtype) -> Result<Self> {
         let info = TensorInfo { dtype, ..source.info.clone() };
+        let made_from = Some((vec![source.clone()], Arc::new(Formula::COPY.into())));
         if dtype == source.info.dtype {
-            return Ok(Self { info, produce: Box::new(move |range, bytes| source.read_into(range.start, bytes)) });
+            return Ok(Self { made_from, ..Self::new(info, move |range, bytes| source.read_into(range.start, bytes)) });
         }
         source.decoder()?;
         let encode = dtype.encoder().expect("operations offer only the types that have an encoder");
         let produce = move |range: Range<usize>, bytes: &mut [u8]| {
             source.for_strips(range, |offset, values| encode(values, &mut bytes[dtype.bytes_for(offset)..]))
         };
-        Ok(Self { info, produce: Box::new(produce) })
+        Ok(Self { made_from, ..Self::new(info, produce) })
     }
 
     /// A small tensor whose values are at hand.
@@ -70,7 +80,7 @@ impl OutputTensor {
             encode(&values[range], bytes);
             Ok(())
         };
-        Self { info, produce: Box::new(produce) }
+        Self::new(info, produce)
     }
 
     /// A tensor of `f32` values that `compute` gives for any range.
@@ -81,7 +91,7 @@ impl OutputTensor {
     ) -> Self {
         let encode = Dtype::F32.encoder().expect("F32 has an encoder");
         let produce = move |range, bytes: &mut [u8]| compute(range).map(|values| encode(&values, bytes));
-        Self { info: TensorInfo { name, dtype: Dtype::F32, shape }, produce: Box::new(produce) }
+        Self::new(TensorInfo { name, dtype: Dtype::F32, shape }, produce)
     }
 
     /// A view that reads like a stored tensor, so that one computation can feed another.
@@ -136,6 +146,16 @@ impl Blob for OutputFile {
 
     fn size(&self) -> u64 {
         self.size
+    }
+
+    fn hint(&self, range: Range<u64>) -> Option<Hint> {
+        let (start, tensor) =
+            self.tensors[..self.tensors.partition_point(|(start, _)| *start <= range.start)].last()?;
+        let (dtype, (inputs, formula)) = (tensor.info.dtype, tensor.made_from.as_ref()?);
+        (dtype.is_float() && range.end <= start + tensor.info.bytes()).then_some(())?;
+        let [from, to] = [range.start, range.end].map(|at| (at - start) as usize / dtype.block_bytes());
+        let sources = inputs.iter().map(|input| input.source(from..to)).collect::<Option<_>>()?;
+        Some(Hint { formula: formula.get()?.clone(), sources })
     }
 
     fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {

@@ -3,14 +3,14 @@
 use std::borrow::Cow;
 use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, LazyLock, Mutex};
+use std::sync::{Arc, LazyLock, Mutex, OnceLock};
 
 use rayon::prelude::*;
 
 use super::job::Job;
 use crate::Result;
-use crate::format::Tensor;
 use crate::format::output::OutputTensor;
+use crate::format::{Choice, Formula, Tensor};
 use crate::parallel::{lock, reduce_spans, spans};
 use crate::tensor::{BLOCK_ELEMENTS, STRIP_ELEMENTS, kernels};
 
@@ -43,12 +43,23 @@ type StripFunction = dyn Fn(&mut Strip, &mut [f32]) + Send + Sync;
 pub struct Kernel {
     pub grain: Grain,
     pub run: Box<StripFunction>,
+    /// The factor on each vector, if the result is a sum of all or some of them.
+    terms: Option<(Vec<f32>, Option<Choice>)>,
 }
 
 impl Kernel {
     pub fn new(grain: Grain, run: impl Fn(&mut Strip, &mut [f32]) + Send + Sync + 'static) -> Result<Self> {
-        Ok(Self { grain, run: Box::new(run) })
+        Ok(Self { grain, run: Box::new(run), terms: None })
     }
+
+    /// Says how the result follows from the inputs, so that the store need not keep it.
+    pub fn summing(self, factors: &[f64], choice: Option<Choice>) -> Self {
+        Self { terms: Some((narrowed(factors), choice)), ..self }
+    }
+}
+
+pub fn narrowed(numbers: &[f64]) -> Vec<f32> {
+    numbers.iter().map(|&number| number as f32).collect()
 }
 
 pub struct Operands {
@@ -165,12 +176,21 @@ pub fn output(job: Arc<Job>) -> OutputTensor {
     let info = job.info.clone();
     let encode = info.dtype.encoder().expect("merges give floating-point tensors");
     let (prepared, produced) = (Mutex::new(None), AtomicUsize::new(0));
+    let formula = Arc::new(OnceLock::new());
+    let made_from = Some((job.operands().map(|operand| operand.tensor.clone()).collect(), formula.clone()));
     let produce = move |range: Range<usize>, bytes: &mut [u8]| {
         let shared = match &mut *lock(&prepared) {
             Some(ready) => Arc::clone(ready),
             empty => Arc::clone(empty.insert(Arc::new(prepare(&job)?))),
         };
         let (operands, kernel) = &*shared;
+        if let Some((factors, choice)) = &kernel.terms {
+            formula.get_or_init(|| Formula {
+                has_origin: operands.has_base,
+                factors: factors.clone(),
+                choice: choice.clone(),
+            });
+        }
         let unit = if kernel.grain == Grain::Rows { operands.row_len() } else { 1 };
         let mut values = Vec::new();
         operands.visit(range.start / unit * unit..range.end.next_multiple_of(unit), kernel.grain, |strip| {
@@ -189,5 +209,5 @@ pub fn output(job: Arc<Job>) -> OutputTensor {
         }
         Ok(())
     };
-    OutputTensor { info, produce: Box::new(produce) }
+    OutputTensor { made_from, ..OutputTensor::new(info, produce) }
 }

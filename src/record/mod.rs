@@ -130,6 +130,15 @@ impl Record {
         bytes.windows(MARK.len()).rev().any(|window| window == MARK)
     }
 
+    /// Whether a later scruple wrote these bytes.
+    pub fn is_newer(bytes: &[u8]) -> bool {
+        #[derive(Deserialize)]
+        struct Versioned {
+            scruple: u64,
+        }
+        serde_json::from_slice(bytes).is_ok_and(|record: Versioned| record.scruple > FORMAT)
+    }
+
     /// Parses a record file and checks its id. `name` is for messages.
     pub fn parse(bytes: Vec<u8>, name: &str) -> Result<Self> {
         let invalid = |cause: String| {

@@ -41,6 +41,11 @@ impl Stamp {
     pub fn is_renamed(&self, earlier: &Self) -> bool {
         Self { changed: earlier.changed, ..*self } == *earlier
     }
+
+    /// Like [`Stamp::is_renamed`], but a crash may have cut it short.
+    pub fn is_same_write(&self, earlier: &Self) -> bool {
+        Self { size: earlier.size, ..*self }.is_renamed(earlier)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -60,7 +60,7 @@ impl Repo {
     }
 
     /// The ids that are known without reading anything.
-    pub(super) fn recall(copy: Copy, cache: &mut StatCache) -> Examined {
+    pub(super) fn recall(copy: Copy, cache: &StatCache) -> Examined {
         let ids = copy
             .stamps
             .iter()

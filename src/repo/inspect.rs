@@ -9,7 +9,7 @@ use super::Repo;
 use super::path::record_file;
 use super::snapshot::Sidecars;
 use crate::Result;
-use crate::record::{Artifact, ArtifactId, Kind, Product, Record, RecordSet};
+use crate::record::{Artifact, ArtifactId, Kind, Outcome, Product, Record, RecordSet};
 use crate::store::Usage;
 
 #[derive(Debug, Serialize)]
@@ -23,6 +23,8 @@ pub struct Fsck {
     pub affected: Vec<String>,
     /// Artifacts whose bytes this clone has never had, which is no damage.
     pub absent: Vec<String>,
+    /// Artifacts whose bytes were released and freed.
+    pub forgotten: Vec<String>,
 }
 
 #[derive(Debug, Serialize)]
@@ -82,22 +84,26 @@ impl Repo {
             missing.into_iter().map(|id| format!("{} is missing, and other records rest on it", record_file(id))),
         );
 
+        // Records first: whatever they name was in the store before them.
+        let (names, elsewhere) = (self.names_in(&sidecars), self.on_any_branch()?);
         let damage = self.store.check(&*self.progress)?;
         problems.extend(damage.faults.iter().map(ToString::to_string));
-        let (names, elsewhere) = (self.names_in(&sidecars), self.on_any_branch()?);
-        let discarded: HashSet<_> = records.iter().filter(|record| matches!(&record.result, Product::Verification(found) if found.outcome() == crate::record::Outcome::Fail)).map(|record| record.about()).collect();
-        let (mut affected, mut absent) = (Vec::new(), Vec::new());
+        let has_failed = |record: &&Arc<Record>| matches!(&record.result, Product::Verification(found) if found.outcome() == Outcome::Fail);
+        let discarded: HashSet<_> = records.iter().filter(has_failed).map(|record| record.about()).collect();
+        let (mut affected, mut absent, mut forgotten) = (Vec::new(), Vec::new(), Vec::new());
         for (id, artifact) in artifacts(records.iter().chain(sidecars.values()).chain(&elsewhere)) {
             match self.store.is_intact(artifact, &damage)? {
                 true => {}
                 false if self.store.has_held(id) => affected.push(names.of(id)),
+                false if self.store.is_forgotten(id) => forgotten.push(names.of(id)),
                 false => absent.extend((!discarded.contains(&id)).then(|| names.of(id))),
             }
         }
-        if damage.faults.is_empty() && !affected.is_empty() {
+        problems.extend(damage.broken_packs.iter().filter(|_| !affected.is_empty()).map(ToString::to_string));
+        if damage.faults.is_empty() && damage.broken_packs.is_empty() && !affected.is_empty() {
             problems.push("blocks are missing from the store, so a pack has been removed".into());
         }
-        [&mut problems, &mut affected, &mut absent].into_iter().for_each(|list| list.sort());
+        [&mut problems, &mut affected, &mut absent, &mut forgotten].into_iter().for_each(|list| list.sort());
         Ok(Fsck {
             records: records.iter().count(),
             blocks: damage.blocks_read,
@@ -105,6 +111,7 @@ impl Repo {
             problems,
             affected,
             absent,
+            forgotten,
         })
     }
 
@@ -113,7 +120,7 @@ impl Repo {
         records.extend(self.on_any_branch()?);
         let mut held = Vec::new();
         for artifact in artifacts(&records).into_values() {
-            held.extend(self.store.has(artifact)?.then_some(artifact));
+            held.extend((self.store.has_held(artifact.id) && self.store.has(artifact)?).then_some(artifact));
         }
         let ((usages, stored), names) = (self.store.usage(&held)?, self.names()?);
         let row = |(artifact, usage): (&&Artifact, Usage)| ArtifactSpace {

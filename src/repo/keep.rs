@@ -8,10 +8,10 @@ use serde_json::json;
 use super::copy::{Copy, file_at};
 use super::examine::Examined;
 use super::git::fields;
-use super::{Change, Commit, CopyState, Outside, Overwrite, Reference, Repo, RepoPath, Stored};
+use super::{Change, CheckedOut, Commit, CopyState, Outside, Overwrite, Reference, Repo, RepoPath, Stored};
 use crate::format::Model;
 use crate::record::*;
-use crate::store::Known;
+use crate::store::Intake;
 use crate::{Error, Result, text};
 
 #[derive(Debug, Serialize)]
@@ -52,15 +52,20 @@ fn import_record(artifact: Artifact, origin: Option<&String>, parents: &[Input])
 impl Repo {
     /// Stores a copy, unpublished. With `previous`, files that are known to be unchanged are not read.
     fn store_copy(&self, copy: &Copy, previous: Option<&Artifact>) -> Result<Artifact> {
+        self.store_with(copy, previous, Intake::default())
+    }
+
+    fn store_with(&self, copy: &Copy, previous: Option<&Artifact>, mut intake: Intake) -> Result<Artifact> {
         self.with_cache(|cache| {
             let recalled = Self::recall(copy.clone(), cache);
             let unchanged =
                 previous.iter().flat_map(|previous| &previous.files).filter(|file| recalled.holds(&file.path, file.id));
-            let known: Known = unchanged.map(|file| (file.path.clone(), file.clone())).collect();
+            intake.known = unchanged.map(|file| (file.path.clone(), file.clone())).collect();
             let may_remember = cache.outwait(copy.stamps.values()) && copy.root.starts_with(&self.root);
-            let artifact = self.store.put(&copy.files(), &known, &format!("Storing {}", copy.name), &*self.progress)?;
+            let artifact =
+                self.store.put(&copy.files(), &intake, &format!("Storing {}", copy.name), &*self.progress)?;
             copy.require_unchanged()?;
-            for file in artifact.files.iter().filter(|file| may_remember && !known.contains_key(&file.path)) {
+            for file in artifact.files.iter().filter(|file| may_remember && !intake.known.contains_key(&file.path)) {
                 cache.remember(file_at(&copy.root, &file.path), copy.stamps[&file.path], file.id);
             }
             if artifact.kind.has_weights()
@@ -145,17 +150,7 @@ impl Repo {
         Ok(())
     }
 
-    /// Stores the paths that `typed` names. With [`Commit::All`], every changed artifact too.
-    pub fn add(
-        &mut self,
-        typed: &[String],
-        parents: &[String],
-        commit: &Commit,
-    ) -> Result<(Vec<Added>, Option<String>)> {
-        let is_commit = matches!(commit, Commit::All(_));
-        if is_commit {
-            self.require_identity()?;
-        }
+    fn storable(&self, typed: &[String]) -> Result<Vec<(RepoPath, Copy)>> {
         let mut named: Vec<(RepoPath, Copy)> = Vec::new();
         for typed in typed {
             let path = self.path(typed)?;
@@ -168,6 +163,21 @@ impl Repo {
                 named.push((path.clone(), self.scan(&path)?.require_storable()?));
             }
         }
+        Ok(named)
+    }
+
+    /// Stores the paths that `typed` names. With [`Commit::All`], every changed artifact too.
+    pub fn add(
+        &mut self,
+        typed: &[String],
+        parents: &[String],
+        commit: &Commit,
+    ) -> Result<(Vec<Added>, Option<String>)> {
+        let is_commit = matches!(commit, Commit::All(_));
+        if is_commit {
+            self.require_identity()?;
+        }
+        let named = self.storable(typed)?;
         let mut change = Change::default();
         let parents = self.parents(parents, &mut change)?;
         let mut added = Vec::new();
@@ -183,6 +193,16 @@ impl Repo {
             added.extend(self.add_changed(&mut change)?);
         }
         Ok((added, self.apply(change, commit)?))
+    }
+
+    /// Stores each path and frees its copy before the next, so that the disk never holds both of all.
+    pub fn add_and_drop(&mut self, typed: &[String], parents: &[String]) -> Result<(Vec<Added>, Vec<CheckedOut>)> {
+        let (mut added, mut dropped) = (Vec::new(), Vec::new());
+        for (path, _) in self.storable(typed)? {
+            added.extend(self.add(&[self.on_disk(&path).to_string_lossy().into()], parents, &Commit::No)?.0);
+            dropped.extend(self.drop_copies(&[path])?);
+        }
+        Ok((added, dropped))
     }
 
     /// Takes in edited copies, and whatever of scruple's own files git has not staged.
@@ -278,7 +298,9 @@ impl Repo {
         let mut change = Change::default();
         let parents = self.parents(parents, &mut change)?;
         let outside = self.outside(source)?;
-        let artifact = self.store_copy(&outside.copy, None)?;
+        let is_copied = checkout && located != destination;
+        let intake = is_copied.then(|| self.intake_for(path, outside.copy.files().size())).transpose()?;
+        let artifact = self.store_with(&outside.copy, None, intake.unwrap_or_default())?;
         if outside.origin.is_some() && artifact.weights.is_none() && !artifact.is_single_file() {
             self.progress.warn(&format!("{source} holds no weights that scruple can read; is its download complete?"));
         }

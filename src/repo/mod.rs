@@ -17,10 +17,12 @@ mod names;
 mod path;
 mod place;
 mod reference;
+mod release;
 mod rename;
 mod snapshot;
 mod stat_cache;
 mod status;
+mod unsynced;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -34,6 +36,7 @@ pub use keep::Added;
 pub use names::Names;
 pub use path::RepoPath;
 pub use reference::{Outside, Reference, Stored};
+pub use release::{Collected, Forgotten};
 pub use rename::Moved;
 pub use snapshot::Snapshot;
 pub use status::Status;
@@ -63,6 +66,8 @@ pub struct Repo {
 pub struct Initialized {
     pub root: PathBuf,
     pub created: bool,
+    /// Where the store is, if not in git's folder.
+    pub store: Option<PathBuf>,
     pub commit: Option<String>,
 }
 
@@ -74,6 +79,10 @@ pub fn read_files(path: &Path) -> Result<crate::format::Files> {
 impl Repo {
     /// Opens the repository that `folder` is in.
     pub fn open(folder: &Path, progress: Arc<dyn Progress>) -> Result<Self> {
+        Self::find_at(folder, progress).inspect(Self::settle_copies)
+    }
+
+    fn find_at(folder: &Path, progress: Arc<dyn Progress>) -> Result<Self> {
         let folder = folder.canonicalize().cannot("open", folder)?;
         let found = Git::at(&folder).output(&[
             "rev-parse",
@@ -102,7 +111,7 @@ impl Repo {
     }
 
     /// Sets up the repository that `folder` is in. If there is none, or `own` is set, it starts one there.
-    pub fn init(folder: &Path, own: bool, progress: Arc<dyn Progress>) -> Result<Initialized> {
+    pub fn init(folder: &Path, own: bool, store: Option<&Path>, progress: Arc<dyn Progress>) -> Result<Initialized> {
         durable::create_folder(&std::path::absolute(folder).cannot("open", folder)?)?;
         // A folder that the repository around it ignores, as one of dotfiles does, is no part of that.
         let is_ignored = || Git::at(folder).ask(&["check-ignore", "."]).is_ok_and(|rule| rule.is_some());
@@ -115,6 +124,7 @@ impl Repo {
             git.run(&["init", "--quiet", &format!("--initial-branch={branch}")])?;
         }
         let mut repo = Self::open(folder, progress)?;
+        store.iter().try_for_each(|folder| repo.move_store(folder))?;
         let commit = match repo.require_identity() {
             Ok(()) => Commit::Own("Set up scruple".into()),
             Err(error) => {
@@ -123,7 +133,8 @@ impl Repo {
             }
         };
         let commit = repo.apply(Change::default(), &commit)?;
-        Ok(Initialized { root: repo.root, created, commit })
+        let store = Some(repo.store.root().to_owned()).filter(|store| !store.starts_with(&repo.common));
+        Ok(Initialized { root: repo.root, created, store, commit })
     }
 
     /// Checked before any work, so that a long build does not end in this error.
@@ -149,6 +160,6 @@ impl Repo {
 
     /// A temporary folder on the store's disk.
     pub fn scratch(&self) -> Result<durable::Scratch> {
-        durable::Scratch::within(&self.common.join("scruple/tmp"))
+        durable::Scratch::within(&self.store.root().join("tmp"))
     }
 }

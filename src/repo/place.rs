@@ -4,18 +4,23 @@
 //! checked, and nothing is ever written or removed through a symbolic link.
 
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::time::{Duration, SystemTime};
 
-use super::Repo;
 use super::copy::{Copy, Stamp, file_at, is_bookkeeping};
 use super::examine::Examined;
 use super::stat_cache::StatCache;
+use super::unsynced::Written;
+use super::{Repo, RepoPath};
 use crate::progress::{Task, Unit};
 use crate::record::{Artifact, FileEntry};
 use crate::store::durable::{self, Scratch};
-use crate::store::write_file;
+use crate::store::{Intake, require_space, write_file};
 use crate::{Error, IoContext, Result};
+
+const ROOM_HINT: &str =
+    "free some space there with `scruple drop`, or keep a new result in the store with --no-checkout";
 
 /// The first link on the way from `root` to a file, the root and the file included.
 fn first_link(root: &Path, relative: &str) -> Option<std::path::PathBuf> {
@@ -50,6 +55,14 @@ pub fn remove_copy(copy: &Copy) -> Result<()> {
 }
 
 impl Repo {
+    /// For a result that will be checked out at `path`. Refuses now if there is no room for it there.
+    pub fn intake_for(&self, path: &RepoPath, bytes: u64) -> Result<Intake> {
+        let destination = self.on_disk(path);
+        require_space(&destination, bytes, ROOM_HINT)?;
+        let disk = |path: &Path| path.ancestors().find_map(|folder| folder.metadata().ok()).map(|folder| folder.dev());
+        Ok(Intake { wants_copy: disk(&destination) == disk(self.store.root()), ..Intake::default() })
+    }
+
     /// Replaces the files that `old` lists with the artifact's. Returns the bytes written.
     pub(super) fn place(&self, artifact: &Artifact, old: &Examined, cache: &mut StatCache) -> Result<u64> {
         let Copy { root, name, .. } = &old.copy;
@@ -64,23 +77,31 @@ impl Repo {
         let total = wanted.iter().map(|file| file.size).sum();
         let task = Task::begin(&*self.progress, &format!("Checking out {name}"), total, Unit::Bytes);
         let scratch = Scratch::within(root.parent().unwrap_or(root))?;
+        let temporary: Vec<_> = (0..wanted.len()).map(|index| scratch.path().join(index.to_string())).collect();
+        let taken: Vec<_> =
+            wanted.iter().zip(&temporary).map(|(file, path)| self.store.take_copy(file.id, path)).collect();
+        let unwritten = wanted.iter().zip(&taken).filter(|(_, is_taken)| !**is_taken).map(|(file, _)| file.size).sum();
+        require_space(root, unwritten, ROOM_HINT)?;
         let mut written = Vec::new();
-        for (index, file) in wanted.iter().enumerate() {
-            let temporary = scratch.path().join(index.to_string());
-            let handle = write_file(&*files.entries[&file.path], &temporary, &task)?;
+        for ((file, temporary), is_taken) in wanted.iter().zip(&temporary).zip(taken) {
+            let handle = match is_taken {
+                true => fs::File::open(temporary).cannot("write", temporary)?,
+                false => write_file(&*files.entries[&file.path], temporary, &task)?,
+            };
             // Backdated, so that even an edit in the very tick of the rename changes the stamp.
             let stamp =
                 handle.set_modified(SystemTime::now() - Duration::from_secs(2)).and_then(|()| handle.metadata());
-            written.push((Stamp::from(&stamp.cannot("write", &temporary)?), temporary));
+            let stamp = Stamp::from(&stamp.cannot("write", temporary)?);
+            written.push(Written { path: file_at(root, &file.path), stamp, id: file.id });
         }
+        self.note_unsynced(&written, &temporary)?;
 
         // Writing may have taken minutes, in which the user may have saved something.
         old.copy.require_unchanged()?;
         let kept: std::collections::HashSet<_> = kept.iter().map(|file| &file.path).collect();
         old.ids.keys().filter(|relative| !kept.contains(relative)).try_for_each(|relative| remove(root, relative))?;
         let mut placed = Vec::new();
-        for (file, (stamp, temporary)) in wanted.iter().zip(written) {
-            let path = file_at(root, &file.path);
+        for ((file, Written { path, stamp, .. }), temporary) in wanted.iter().zip(written).zip(temporary) {
             first_link(root, &file.path).iter().try_for_each(|link| fs::remove_file(link).cannot("remove", link))?;
             // Empty folders may be in the way.
             walkdir::WalkDir::new(&path)
@@ -94,7 +115,7 @@ impl Repo {
             placed.extend(now.is_renamed(&stamp).then_some((path, now, file.id)));
         }
         if root.starts_with(&self.root) && cache.outwait(placed.iter().map(|(_, stamp, _)| stamp)) {
-            placed.into_iter().for_each(|(path, stamp, id)| cache.remember_unsynced(path, stamp, id));
+            placed.into_iter().for_each(|(path, stamp, id)| cache.remember(path, stamp, id));
         }
         Ok(total)
     }

@@ -26,6 +26,8 @@ impl Repo {
         }
         self.require_trackable(&to)?;
         self.require_merged(&from)?;
+        // A note of unsynced files would not find them under their new names.
+        self.settle_older_than(std::time::Duration::ZERO);
         let before = self.with_cache(|cache| Ok(Self::recall(self.scan(&from)?, cache)))?;
         self.lock().and_then(|_lock| self.exclude([&to]))?;
         if source.symlink_metadata().is_ok() {
@@ -48,7 +50,7 @@ impl Repo {
             }) {
                 before.ids[file]
                     .into_iter()
-                    .for_each(|id| cache.remember_unsynced(file_at(&after.root, file), *stamp, id));
+                    .for_each(|id| cache.remember(file_at(&after.root, file), *stamp, id));
             }
             Ok(Moved { from, to })
         })

@@ -5,10 +5,10 @@
 //! The cache can be deleted at any time, and every failure to use it is only a miss.
 
 use std::collections::HashMap;
-use std::fs::{self, File};
+use std::fs;
 use std::io::Write;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
@@ -18,23 +18,16 @@ use crate::store::durable;
 
 /// FAT's clock ticks every two seconds.
 const LONGEST_TICK: Duration = Duration::from_millis(2500);
-/// By this age the kernel has written a file out by itself, so syncing it costs nothing.
-const SETTLED: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Serialize, Deserialize)]
 struct Entry {
     stamp: Stamp,
     id: BlockId,
-    /// Checkout does not sync. A power cut could tear such a file and keep its stamp, so its entry
-    /// holds only during the boot that made it.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    unsynced_in: Option<String>,
 }
 
 pub struct StatCache {
     file: PathBuf,
     entries: HashMap<PathBuf, Entry>,
-    boot: Option<String>,
     is_changed: bool,
 }
 
@@ -42,20 +35,11 @@ impl StatCache {
     pub fn load(folder: &Path) -> Self {
         let file = folder.join("stat-cache.json");
         let entries = fs::read(&file).ok().and_then(|bytes| serde_json::from_slice(&bytes).ok()).unwrap_or_default();
-        let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").ok();
-        Self { file, entries, boot, is_changed: false }
+        Self { file, entries, is_changed: false }
     }
 
-    pub fn get(&mut self, path: &Path, stamp: &Stamp) -> Option<BlockId> {
-        let entry = self.entries.get_mut(path).filter(|entry| entry.stamp == *stamp)?;
-        if entry.unsynced_in.is_some() {
-            (entry.unsynced_in == self.boot).then_some(())?;
-            let changed = SystemTime::UNIX_EPOCH + Duration::from_secs(stamp.changed.0.max(0).unsigned_abs());
-            if changed.elapsed().is_ok_and(|age| age > SETTLED) && sync(path) {
-                (entry.unsynced_in, self.is_changed) = (None, true);
-            }
-        }
-        Some(entry.id)
+    pub fn get(&self, path: &Path, stamp: &Stamp) -> Option<BlockId> {
+        self.entries.get(path).filter(|entry| entry.stamp == *stamp).map(|entry| entry.id)
     }
 
     /// Waits until a write to any of these files would change its stamp. Call it before reading
@@ -81,16 +65,8 @@ impl StatCache {
     }
 
     pub fn remember(&mut self, path: PathBuf, stamp: Stamp, id: BlockId) {
-        self.entries.insert(path, Entry { stamp, id, unsynced_in: None });
+        self.entries.insert(path, Entry { stamp, id });
         self.is_changed = true;
-    }
-
-    /// For a file that scruple has just written.
-    pub fn remember_unsynced(&mut self, path: PathBuf, stamp: Stamp, id: BlockId) {
-        if self.boot.is_some() || sync(&path) {
-            self.entries.insert(path, Entry { stamp, id, unsynced_in: self.boot.clone() });
-            self.is_changed = true;
-        }
     }
 
     /// Racing writers may lose each other's entries, which costs only a later read.
@@ -105,8 +81,4 @@ impl StatCache {
             write();
         }
     }
-}
-
-fn sync(path: &Path) -> bool {
-    File::open(path).and_then(|file| file.sync_all()).is_ok()
 }

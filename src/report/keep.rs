@@ -4,8 +4,8 @@ use serde::Serialize;
 
 use super::page::{size, word};
 use super::{Conclusion, Page, Report};
-use crate::repo::{Added, CheckedOut, CopyState, Fsck, Initialized, Moved, RepoPath, Space, Status};
-use crate::text::{count, some_of};
+use crate::repo::{Added, CheckedOut, CopyState, Initialized, Moved, RepoPath, Status};
+use crate::text::some_of;
 
 impl Report for Initialized {
     fn write(&self, page: &mut Page) {
@@ -14,6 +14,7 @@ impl Report for Initialized {
             if self.created { "Started a repository in" } else { "scruple is set up in" },
             self.root.display()
         ));
+        self.store.iter().for_each(|store| page.line(format!("Its store is in {}", store.display())));
     }
 }
 
@@ -29,6 +30,8 @@ impl Report for Added {
 pub struct Kept {
     pub artifacts: Vec<Added>,
     pub commit: Option<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub dropped: Vec<CheckedOut>,
     #[serde(skip)]
     pub wanted_commit: bool,
 }
@@ -36,6 +39,7 @@ pub struct Kept {
 impl Report for Kept {
     fn write(&self, page: &mut Page) {
         self.artifacts.iter().for_each(|added| added.write(page));
+        self.dropped.iter().for_each(|copy| write_dropped(copy, page));
         match &self.commit {
             Some(commit) => page.line(format!("Committed {}", &commit[..8])),
             None if self.wanted_commit => page.line("Nothing to commit"),
@@ -78,11 +82,14 @@ pub struct Dropped {
     pub dropped: Vec<CheckedOut>,
 }
 
+fn write_dropped(CheckedOut { path, bytes, .. }: &CheckedOut, page: &mut Page) {
+    page.line(format!("Dropped {path}, freeing {}", size(*bytes)));
+    page.line(format!("  The store holds the only copy here; `scruple checkout {path}` brings it back"));
+}
+
 impl Report for Dropped {
     fn write(&self, page: &mut Page) {
-        for CheckedOut { path, bytes, .. } in &self.dropped {
-            page.line(format!("Dropped {path}, freeing {}; `scruple checkout {path}` brings it back", size(*bytes)));
-        }
+        self.dropped.iter().for_each(|copy| write_dropped(copy, page));
     }
 }
 
@@ -112,6 +119,8 @@ impl Report for Status {
                 _ if tracked.conflicted => "git merge conflict on its sidecar".into(),
                 CopyState::Modified => some_of(&tracked.changed_files),
                 _ if !tracked.stored => "not in this clone's store".into(),
+                CopyState::Dropped | CopyState::Missing if tracked.committed => "the store holds the only copy".into(),
+                CopyState::Dropped | CopyState::Missing => "the store holds the only copy; not committed".into(),
                 _ if !tracked.committed => "not committed".into(),
                 _ => String::new(),
             };
@@ -138,47 +147,5 @@ impl Report for Status {
             page.gap();
             page.line(line);
         }
-    }
-}
-
-impl Report for Space {
-    fn write(&self, page: &mut Page) {
-        let ratio = |stored: u64, whole: u64| format!("{:.3}", stored as f64 / whole.max(1) as f64);
-        let rows = self.artifacts.iter().map(|row| {
-            [
-                row.name.clone(),
-                size(row.size),
-                size(row.usage.stored),
-                ratio(row.usage.stored, row.size),
-                size(row.usage.own),
-            ]
-        });
-        let total = ["total".into(), size(self.size), size(self.stored), ratio(self.stored, self.size), String::new()];
-        page.table(0, ["artifact", ">size", ">stored", ">ratio", ">not shared"], rows.chain([total]));
-    }
-}
-
-impl Report for Fsck {
-    fn write(&self, page: &mut Page) {
-        page.line(format!(
-            "Read {} and {} ({})",
-            count(self.records, "record"),
-            count(self.blocks, "block"),
-            size(self.bytes)
-        ));
-        if !self.absent.is_empty() {
-            page.line(format!("This clone has records but no weights for {}", some_of(&self.absent)));
-        }
-        self.problems.iter().for_each(|problem| page.line(format!("Damage: {problem}")));
-        self.affected.iter().for_each(|name| page.line(format!("Affected: {name}")));
-        if self.problems.is_empty() {
-            page.line("No damage found");
-        } else if !self.affected.is_empty() {
-            page.line("Adding or importing an intact copy of each repairs the store.");
-        }
-    }
-
-    fn conclusion(&self) -> Conclusion {
-        if self.problems.is_empty() { Conclusion::Done } else { Conclusion::No }
     }
 }

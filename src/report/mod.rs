@@ -7,6 +7,7 @@ mod keep;
 mod lineage;
 mod make;
 mod page;
+mod space;
 
 pub use diff::ShownDiff;
 pub use keep::{Checkouts, Dropped, Kept, Untracked};

@@ -8,8 +8,8 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, mpsc};
 use std::thread::JoinHandle;
 
-use super::cut::BlockRef;
-use super::durable::Scratch;
+use super::durable::{self, Scratch};
+use super::index::Pack;
 use super::pack::{self, Entry};
 use crate::parallel::lock;
 use crate::record::BlockId;
@@ -30,28 +30,51 @@ struct OpenFile {
 
 struct OpenPack {
     file: Arc<OpenFile>,
-    entries: Vec<Entry>,
+    entries: Vec<Arc<Entry>>,
     size: u64,
+    /// Counts the index too, which is most of a pack of merged blocks.
+    footprint: u64,
 }
 
 impl OpenPack {
     fn seal(self) -> Result<SealedPack> {
         let (ending, name) = pack::ending(&self.entries);
         self.file.file.write_all_at(&ending, self.size).cannot("write", &self.file.path)?;
-        Ok(SealedPack { path: Arc::new(Mutex::new(self.file.path.clone())), name, entries: self.entries })
+        Ok(SealedPack {
+            pack: Arc::new(Pack { path: Mutex::new(self.file.path.clone()), entries: self.entries }),
+            name,
+        })
     }
 }
 
-pub struct SealedPack {
-    pub path: Arc<Mutex<PathBuf>>,
-    pub name: String,
-    pub entries: Vec<Entry>,
+struct SealedPack {
+    pack: Arc<Pack>,
+    name: String,
 }
 
 /// Complete, synced packs that still have their temporary names.
 pub struct Pending {
-    pub packs: Vec<SealedPack>,
+    packs: Vec<SealedPack>,
     _scratch: Scratch,
+}
+
+impl Pending {
+    pub fn packs(&self) -> Vec<Arc<Pack>> {
+        self.packs.iter().map(|sealed| sealed.pack.clone()).collect()
+    }
+
+    /// Gives the packs their final names, durably, and returns those.
+    pub fn publish(self, folder: &Path) -> Result<Vec<PathBuf>> {
+        durable::create_folder(folder)?;
+        let mut paths = Vec::new();
+        for SealedPack { pack, name } in &self.packs {
+            let (mut path, published) = (lock(&pack.path), folder.join(name));
+            std::fs::rename(&*path, &published).cannot("write", &published)?;
+            path.clone_from(&published);
+            paths.push(published);
+        }
+        durable::sync_folder(folder).map(|()| paths)
+    }
 }
 
 pub struct Batch {
@@ -81,19 +104,21 @@ impl Batch {
         lock(&self.claimed).insert(id)
     }
 
-    pub fn write(&self, block: BlockRef, encoded: &[u8]) -> Result<()> {
+    /// The entry's offset is set here.
+    pub fn write(&self, entry: Entry, encoded: &[u8]) -> Result<()> {
         let free = self.open.iter().find_map(|slot| slot.try_lock().ok());
-        let mut slot = free.unwrap_or_else(|| lock(&self.open[usize::from(block.id.0[0]) % self.open.len()]));
+        let mut slot = free.unwrap_or_else(|| lock(&self.open[usize::from(entry.id.0[0]) % self.open.len()]));
         let mut pack = slot.take().map_or_else(|| self.start(), Ok)?;
         let offset = pack.size;
         pack.file.file.write_all_at(encoded, offset).cannot("write", &pack.file.path)?;
-        pack.entries.push(Entry { id: block.id, offset, stored: encoded.len() as u32, size: block.size });
+        pack.footprint += entry.footprint();
+        pack.entries.push(Arc::new(Entry { offset, ..entry }));
         pack.size += encoded.len() as u64;
         if offset / SYNC_BYTES != pack.size / SYNC_BYTES {
             // If the thread has stopped, `finish` reports why.
             let _ = self.to_sync.send(pack.file.clone());
         }
-        if pack.size < PACK_BYTES {
+        if pack.footprint < PACK_BYTES {
             *slot = Some(pack);
         } else {
             lock(&self.sealed).push(pack.seal()?);
@@ -104,7 +129,7 @@ impl Batch {
     fn start(&self) -> Result<OpenPack> {
         let path = self.scratch.path().join(self.started.fetch_add(1, Ordering::Relaxed).to_string());
         let file = File::create_new(&path).cannot("create", &path)?;
-        Ok(OpenPack { file: Arc::new(OpenFile { path, file }), entries: Vec::new(), size: 0 })
+        Ok(OpenPack { file: Arc::new(OpenFile { path, file }), entries: Vec::new(), size: 0, footprint: 0 })
     }
 
     /// Call once every `write` has returned.
@@ -115,7 +140,7 @@ impl Batch {
         }
         drop(self.to_sync);
         self.syncer.join().expect("syncing does not panic")?;
-        for path in packs.iter().map(|pack| lock(&pack.path)) {
+        for path in packs.iter().map(|sealed| lock(&sealed.pack.path)) {
             File::open(&*path).and_then(|file| file.sync_all()).cannot("write", &path)?;
         }
         Ok(Pending { packs, _scratch: self.scratch })

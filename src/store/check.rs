@@ -4,8 +4,8 @@ use std::collections::{HashMap, HashSet};
 
 use rayon::prelude::*;
 
-use super::{Location, Store};
-use crate::parallel::lock;
+use super::Store;
+use super::index::Location;
 use crate::progress::{Progress, Task, Unit};
 use crate::record::{Artifact, BlockId};
 use crate::{Error, Fault, Result};
@@ -14,48 +14,54 @@ use crate::{Error, Fault, Result};
 pub struct Damage {
     pub blocks_read: usize,
     pub bytes_read: u64,
-    /// One for each pack that is unreadable or holds a block with no sound encoding.
+    /// One for each pack that holds a block with no sound encoding, or has a newer format.
     pub faults: Vec<Error>,
+    /// Packs whose index is damaged. They matter only until what they held is added again.
+    pub broken_packs: Vec<Error>,
     sound: HashSet<BlockId>,
 }
 
 /// The space that one artifact takes.
 #[derive(Clone, Copy, Debug, Default, serde::Serialize)]
 pub struct Usage {
-    /// All the blocks that it needs, compressed.
+    /// Its own blocks, as they are encoded.
     pub stored: u64,
-    /// Those of them that no other artifact needs.
-    pub own: u64,
+    /// What removing it would free: its blocks and their bases, less those that others need.
+    pub frees: u64,
 }
 
 impl Store {
     /// Decodes and hashes every block of every pack.
     pub fn check(&self, progress: &dyn Progress) -> Result<Damage> {
-        let (mut all, mut faults): (Vec<Location>, _) = {
-            let index = self.index()?;
-            (index.blocks.values().flatten().cloned().collect(), index.unreadable.clone())
-        };
-        all.sort_by_cached_key(|location| (lock(&location.pack).clone(), location.entry.offset));
+        let (packs, unreadable) = self.index().map(|index| (index.packs().to_vec(), index.unreadable.clone()))?;
+        let (broken_packs, mut faults): (Vec<_>, Vec<_>) =
+            unreadable.into_iter().map(|(_, error)| error).partition(|error| error.fault == Fault::Damage);
+        let all: Vec<_> = packs
+            .iter()
+            .flat_map(|pack| pack.entries.iter().map(|entry| Location { pack: pack.clone(), entry: entry.clone() }))
+            .collect();
         let bytes_read = all.iter().map(|location| u64::from(location.entry.stored)).sum();
         let task = Task::begin(progress, "Checking the store", bytes_read, Unit::Bytes);
         let check = |location: &Location| {
             task.advance(location.entry.stored.into());
-            location.read(&mut vec![0; location.entry.size as usize]).err()
+            // A bad base is no fault of this pack.
+            self.bases(location).ok().map(|bases| location.read(&bases).map(drop))
         };
-        let errors: Vec<Option<Error>> = all.par_iter().map(check).collect();
-        let results = || all.iter().map(|location| location.entry.id).zip(&errors);
-        let sound: HashSet<_> = results().filter(|(_, error)| error.is_none()).map(|(id, _)| id).collect();
-        faults.extend(results().filter(|(id, _)| !sound.contains(id)).filter_map(|(_, error)| error.clone()));
+        let outcomes: Vec<Option<Result<()>>> = all.par_iter().map(check).collect();
+        let results =
+            || all.iter().zip(&outcomes).filter_map(|(location, outcome)| Some((location.entry.id, outcome.as_ref()?)));
+        let sound: HashSet<_> = results().filter(|(_, result)| result.is_ok()).map(|(id, _)| id).collect();
+        faults.extend(results().filter(|(id, _)| !sound.contains(id)).filter_map(|(_, result)| result.clone().err()));
         faults.dedup_by(|a, b| a.message == b.message);
-        Ok(Damage { blocks_read: all.len(), bytes_read, faults, sound })
+        Ok(Damage { blocks_read: all.len(), bytes_read, faults, broken_packs, sound })
     }
 
-    /// The blocks that an artifact needs, as far as its block lists can be read.
-    fn blocks_of(&self, artifact: &Artifact) -> Result<HashSet<BlockId>> {
+    /// The blocks of these files, as far as their block lists can be read.
+    pub(super) fn blocks_of<'a>(&self, files: impl IntoIterator<Item = &'a BlockId>) -> Result<HashSet<BlockId>> {
         let mut blocks = HashSet::new();
-        for file in &artifact.files {
-            blocks.insert(file.id);
-            match self.list(file.id) {
+        for &file in files {
+            blocks.insert(file);
+            match self.list(file) {
                 Err(error) if error.fault == Fault::Damage => {}
                 list => blocks.extend(list?.iter().flat_map(|list| &list.blocks).map(|block| block.id)),
             }
@@ -65,21 +71,27 @@ impl Store {
 
     /// Whether the check found a sound encoding of every block that the artifact needs.
     pub fn is_intact(&self, artifact: &Artifact, damage: &Damage) -> Result<bool> {
-        Ok(self.blocks_of(artifact)?.is_subset(&damage.sound))
+        Ok(self.blocks_of(artifact.files.iter().map(|file| &file.id))?.is_subset(&damage.sound))
     }
 
     /// The space of each of these distinct artifacts, and the size of all packs.
     pub fn usage(&self, artifacts: &[&Artifact]) -> Result<(Vec<Usage>, u64)> {
+        // Each block that an artifact needs, with its cost and whether it is the artifact's own.
+        let needs = |artifact: &Artifact| -> Result<Vec<(BlockId, u64, bool)>> {
+            let (blocks, index) = (self.blocks_of(artifact.files.iter().map(|file| &file.id))?, self.index()?);
+            let closure = index.closure(blocks.iter().copied(), |all| &all[..all.len().min(1)]);
+            let cost = |chosen: &[Location]| chosen.iter().map(|location| location.entry.footprint()).sum();
+            Ok(closure.into_iter().map(|(id, chosen)| (id, cost(chosen), blocks.contains(&id))).collect())
+        };
         let mut users: HashMap<BlockId, u32> = HashMap::new();
         for artifact in artifacts {
-            self.blocks_of(artifact)?.into_iter().for_each(|block| *users.entry(block).or_default() += 1);
+            needs(artifact)?.into_iter().for_each(|(block, ..)| *users.entry(block).or_default() += 1);
         }
         let measure = |artifact: &&Artifact| {
             let mut usage = Usage::default();
-            for block in self.blocks_of(artifact)? {
-                let stored = self.locations(block)?.first().map_or(0, |location| u64::from(location.entry.stored));
-                usage.stored += stored;
-                usage.own += if users[&block] == 1 { stored } else { 0 };
+            for (block, cost, is_own) in needs(artifact)? {
+                usage.stored += if is_own { cost } else { 0 };
+                usage.frees += if users[&block] == 1 { cost } else { 0 };
             }
             Ok(usage)
         };

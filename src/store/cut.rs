@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use super::codec::Content;
+use super::codec::{Content, Float};
 use crate::Result;
 use crate::format::{Blob, Layout};
 use crate::parallel::spans;
@@ -46,7 +46,7 @@ impl Piece {
     pub fn blocks<'a>(&self, bytes: &'a [u8]) -> Vec<&'a [u8]> {
         let [min, average, max] = CHUNK_BYTES;
         match self.content {
-            Content::Numbers { .. } => vec![bytes],
+            Content::Numbers { .. } | Content::Floats(_) => vec![bytes],
             Content::Other => fastcdc::v2020::FastCDC::new(bytes, min, average, max)
                 .map(|chunk| &bytes[chunk.offset..][..chunk.length])
                 .collect(),
@@ -72,7 +72,11 @@ pub fn pieces(layout: &Layout, file_size: u64) -> Vec<Piece> {
             _ => 1,
         };
         add(position..tensor.offset, WINDOW_BYTES, Content::Other);
-        add(tensor.extent(), dtype.bytes_for(BLOCK_ELEMENTS), Content::Numbers { width });
+        add(
+            tensor.extent(),
+            dtype.bytes_for(BLOCK_ELEMENTS),
+            Float::of(dtype).map_or(Content::Numbers { width }, Content::Floats),
+        );
         position = tensor.extent().end;
     }
     add(position..file_size, WINDOW_BYTES, Content::Other);

@@ -25,6 +25,14 @@ pub fn create_folder(folder: &Path) -> Result<()> {
     sync_folder(parent)
 }
 
+/// What is in a folder, which may not exist yet.
+pub fn list(folder: &Path) -> Result<Vec<PathBuf>> {
+    match fs::read_dir(folder) {
+        Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(Vec::new()),
+        entries => entries.and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect()).cannot("list", folder),
+    }
+}
+
 /// A temporary file beside `path`, with the permissions of an ordinary new file.
 pub fn temporary_beside(path: &Path) -> std::io::Result<tempfile::NamedTempFile> {
     let mut builder = tempfile::Builder::new();
@@ -34,11 +42,15 @@ pub fn temporary_beside(path: &Path) -> std::io::Result<tempfile::NamedTempFile>
 
 /// Replaces a small file: after a crash it holds the old bytes or the new, never a mixture.
 pub fn write(path: &Path, bytes: &[u8]) -> Result<()> {
+    write_with(path, |file| file.write_all(bytes))
+}
+
+pub fn write_with(path: &Path, fill: impl FnOnce(&mut File) -> std::io::Result<()>) -> Result<()> {
     let folder = path.parent().unwrap_or(Path::new("."));
     create_folder(folder)?;
     let replace = || {
         let mut file = temporary_beside(path)?;
-        file.write_all(bytes)?;
+        fill(file.as_file_mut())?;
         file.as_file().sync_all()?;
         file.persist(path).map(drop).map_err(|failure| failure.error)
     };
@@ -69,7 +81,7 @@ impl Scratch {
     }
 
     /// Leftovers only waste space, so failing to remove one is no error.
-    fn sweep(parent: &Path) {
+    pub fn sweep(parent: &Path) {
         for entry in fs::read_dir(parent).into_iter().flatten().flatten() {
             if entry.file_name().to_string_lossy().starts_with(TEMPORARY_PREFIX)
                 && entry.file_type().is_ok_and(|kind| kind.is_dir())

@@ -9,142 +9,114 @@
 mod batch;
 mod check;
 mod codec;
+mod collect;
 mod cut;
 pub mod durable;
+mod encode;
+mod home;
+mod index;
 mod ingest;
 mod pack;
 mod read;
+mod receipts;
+mod recent;
+mod sketch;
+mod spool;
 
-use std::collections::HashMap;
-use std::fs;
+use std::fs::File;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 
 pub use check::{Damage, Usage};
-pub use ingest::{Known, file_ids};
+pub use collect::{Collection, Roots};
+pub use home::require_space;
+pub use ingest::{Intake, file_ids};
 pub use read::write_file;
 
 use crate::parallel::lock;
-use crate::record::{ArtifactId, BlockId};
-use crate::{Error, Fault, IoContext, Result};
+use crate::record::{Artifact, BlockId};
+use crate::{Error, Fault, Result};
 use batch::Pending;
-use pack::Entry;
-
-/// One encoding of a block.
-#[derive(Clone)]
-struct Location {
-    /// Changes when a pending pack is published.
-    pack: Arc<Mutex<PathBuf>>,
-    entry: Entry,
-}
-
-#[derive(Default)]
-struct Index {
-    blocks: HashMap<BlockId, Vec<Location>>,
-    /// Packs whose own index is damaged.
-    unreadable: Vec<Error>,
-}
-
-impl Index {
-    fn add(&mut self, pack: &Arc<Mutex<PathBuf>>, entries: &[Entry]) {
-        for &entry in entries {
-            let locations = self.blocks.entry(entry.id).or_insert_with(|| Vec::with_capacity(1));
-            locations.push(Location { pack: pack.clone(), entry });
-        }
-    }
-}
+use index::{Index, Location, Pack};
 
 pub struct Store {
+    /// The repository's own folder, which may say that the store is elsewhere.
+    home: PathBuf,
     root: PathBuf,
+    users: Mutex<Option<File>>,
     /// Read from the packs on first use, so commands that need no weights never pay for it.
     index: OnceLock<Result<Mutex<Index>>>,
-    pending: Mutex<Vec<(ArtifactId, Pending)>>,
-    recent: read::Recent,
+    pending: Mutex<Vec<(Artifact, Pending)>>,
+    spool: Mutex<Option<spool::Spool>>,
+    recent: recent::Recent,
+    /// While something is being stored, what is read may be wanted again as a base.
+    is_storing: AtomicBool,
 }
 
 impl Store {
     /// Creates nothing until something is stored.
-    pub fn open(root: &Path) -> Arc<Self> {
-        Arc::new(Self {
-            root: root.into(),
-            index: OnceLock::new(),
-            pending: Mutex::default(),
-            recent: Default::default(),
-        })
+    pub fn open(home: &Path) -> Arc<Self> {
+        let (users, index, pending, spool, recent, is_storing) = Default::default();
+        let store =
+            Self { home: home.into(), root: home::root_of(home), users, index, pending, spool, recent, is_storing };
+        store.announce();
+        Arc::new(store)
     }
 
     fn packs_folder(&self) -> PathBuf {
         self.root.join("packs")
     }
 
+    /// Oldest first.
     fn pack_paths(&self) -> Result<Vec<PathBuf>> {
-        let folder = self.packs_folder();
-        if !folder.exists() {
-            return Ok(Vec::new());
-        }
-        let listed = fs::read_dir(&folder).and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
-        let mut paths: Vec<PathBuf> = listed.cannot("list", &folder)?;
+        let mut paths = durable::list(&self.packs_folder())?;
         paths.retain(|path| path.extension().is_some_and(|extension| extension == pack::EXTENSION));
-        paths.sort();
+        paths.sort_by_cached_key(|path| (path.metadata().and_then(|pack| pack.modified()).ok(), path.clone()));
         Ok(paths)
     }
 
-    fn index(&self) -> Result<std::sync::MutexGuard<'_, Index>> {
+    /// Takes in the packs that have appeared since it last looked.
+    fn refresh(&self, index: &mut Index) -> Result<()> {
+        self.share()?;
+        for path in self.pack_paths()? {
+            match index.seen.insert(path.clone()).then(|| pack::read_index(&path)) {
+                None => {}
+                Some(Ok(entries)) => index.add(Arc::new(Pack { path: Mutex::new(path), entries })),
+                // One bad pack must not put the others out of reach.
+                Some(Err(error)) if error.fault != Fault::Environment => index.unreadable.push((path, error)),
+                Some(Err(error)) => return Err(error),
+            }
+        }
+        Ok(())
+    }
+
+    fn index(&self) -> Result<MutexGuard<'_, Index>> {
         let load = || {
             let mut index = Index::default();
-            for path in self.pack_paths()? {
-                match pack::read_index(&path) {
-                    Ok(entries) => index.add(&Arc::new(Mutex::new(path)), &entries),
-                    // One bad pack must not put the others out of reach.
-                    Err(error) if error.fault != Fault::Environment => index.unreadable.push(error),
-                    Err(error) => return Err(error),
-                }
-            }
-            Ok(Mutex::new(index))
+            self.refresh(&mut index).map(|()| Mutex::new(index))
         };
         self.index.get_or_init(load).as_ref().map(lock).map_err(Error::clone)
     }
 
     fn locations(&self, id: BlockId) -> Result<Vec<Location>> {
-        Ok(self.index()?.blocks.get(&id).cloned().unwrap_or_default())
+        Ok(self.index()?.locations(id).to_vec())
     }
 
-    /// Makes everything stored so far durable and visible to other processes.
+    /// Makes everything stored so far durable and visible to other processes, bases first.
     pub fn publish(&self) -> Result<()> {
-        let folder = self.packs_folder();
         for (artifact, pending) in std::mem::take(&mut *lock(&self.pending)) {
-            durable::create_folder(&folder)?;
-            for pack in &pending.packs {
-                let (mut path, published) = (lock(&pack.path), folder.join(&pack.name));
-                fs::rename(&*path, &published).cannot("write", &published)?;
-                *path = published;
-            }
-            durable::sync_folder(&folder)?;
-            let receipt = self.receipt(artifact);
-            durable::create_folder(receipt.parent().unwrap_or(&folder))?;
-            fs::write(&receipt, []).cannot("write", &receipt)?;
+            let published = pending.publish(&self.packs_folder())?;
+            self.index()?.seen.extend(published);
+            self.hold(&artifact)?;
         }
         Ok(())
-    }
-
-    /// An empty file that outlives a lost pack. Losing it only makes `fsck` call the artifact absent.
-    fn receipt(&self, artifact: ArtifactId) -> PathBuf {
-        self.root.join("held").join(artifact.to_string())
-    }
-
-    /// Whether the artifact was ever stored here. If it cannot be read now, that is damage, and not
-    /// just a clone that has records without weights.
-    pub fn has_held(&self, artifact: ArtifactId) -> bool {
-        self.receipt(artifact).exists()
     }
 
     /// Forgets the blocks that the latest [`Store::put`] added, unless they are published.
     pub fn discard_latest(&self) -> Result<()> {
         if let Some((_, pending)) = lock(&self.pending).pop() {
-            self.index()?.blocks.retain(|_, locations| {
-                locations.retain(|location| !pending.packs.iter().any(|pack| Arc::ptr_eq(&pack.path, &location.pack)));
-                !locations.is_empty()
-            });
+            self.index()?.remove(&pending.packs());
         }
         Ok(())
     }

@@ -5,39 +5,86 @@
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
+use std::sync::Arc;
 
+use super::sketch::Sketch;
 use crate::record::BlockId;
 use crate::{Error, IoContext, Result};
 
 pub const EXTENSION: &str = "pack";
 const MAGIC: &[u8; 8] = b"SCRUPACK";
 const VERSION: u32 = 1;
-const ENTRY_BYTES: usize = 48;
+/// The part of an entry that every one has.
+const ENTRY_BYTES: usize = 51;
 const TRAILER_BYTES: usize = 48;
 
 /// The largest block is the block list of a file; this allows a file of about 2 TB.
 pub const MAX_BLOCK_BYTES: u32 = 1 << 28;
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+/// The most blocks that are decoded to read one.
+pub const MAX_LEVEL: u8 = 24;
+
+#[derive(Clone, Debug, PartialEq)]
 pub struct Entry {
     pub id: BlockId,
     pub offset: u64,
     pub stored: u32,
     pub size: u32,
+    /// Each base must have an encoding of a lower level.
+    pub level: u8,
+    pub bases: Box<[BlockId]>,
+    pub sketch: Option<Box<Sketch>>,
+}
+
+impl Entry {
+    /// The bytes that it takes in a pack, with its place in the index.
+    pub fn footprint(&self) -> u64 {
+        let listed = ENTRY_BYTES + size_of_val(&*self.bases) + self.sketch.as_ref().map_or(0, |_| Sketch::BYTES);
+        u64::from(self.stored) + listed as u64
+    }
+
+    fn write(&self, bytes: &mut Vec<u8>) {
+        bytes.extend(self.id.0);
+        bytes.extend(self.offset.to_le_bytes());
+        bytes.extend(self.stored.to_le_bytes());
+        bytes.extend(self.size.to_le_bytes());
+        bytes.extend([self.level, self.bases.len() as u8, self.sketch.is_some().into()]);
+        bytes.extend(self.bases.iter().flat_map(|base| base.0));
+        self.sketch.iter().for_each(|sketch| sketch.write(bytes));
+    }
+
+    /// Takes one entry from the front of an index.
+    fn parse(index: &mut &[u8], data_end: u64) -> Option<Self> {
+        let bytes = index.split_off(..ENTRY_BYTES)?;
+        let [level, bases, has_sketch] = field(bytes, 48);
+        let entry = Self {
+            id: BlockId(field(bytes, 0)),
+            offset: u64::from_le_bytes(field(bytes, 32)),
+            stored: u32::from_le_bytes(field(bytes, 40)),
+            size: u32::from_le_bytes(field(bytes, 44)),
+            level,
+            bases: index.split_off(..32 * usize::from(bases))?.as_chunks().0.iter().copied().map(BlockId).collect(),
+            sketch: if has_sketch == 0 { None } else { Some(Sketch::parse(index.split_off(..Sketch::BYTES)?)?.into()) },
+        };
+        let is_inside = entry.offset.checked_add(entry.stored.into())? <= data_end;
+        let is_modest = entry.size.max(entry.stored.saturating_sub(1)) <= MAX_BLOCK_BYTES && level <= MAX_LEVEL;
+        (is_inside && is_modest && bases < level).then_some(entry)
+    }
+}
+
+/// It covers the version, which tells a newer format from a flipped bit.
+fn checksum(index: &[u8], version: u32) -> blake3::Hash {
+    blake3::Hasher::new().update(index).update(&version.to_le_bytes()).finalize()
 }
 
 /// The index and trailer that end a pack, and the pack's name.
-pub fn ending(entries: &[Entry]) -> (Vec<u8>, String) {
-    let mut bytes = Vec::with_capacity(entries.len() * ENTRY_BYTES + TRAILER_BYTES);
-    for entry in entries {
-        bytes.extend(entry.id.0);
-        bytes.extend(entry.offset.to_le_bytes());
-        bytes.extend(entry.stored.to_le_bytes());
-        bytes.extend(entry.size.to_le_bytes());
-    }
-    let checksum = blake3::hash(&bytes);
+pub fn ending(entries: &[Arc<Entry>]) -> (Vec<u8>, String) {
+    let mut bytes = Vec::new();
+    entries.iter().for_each(|entry| entry.write(&mut bytes));
+    let index_bytes = bytes.len() as u32;
+    let checksum = checksum(&bytes, VERSION);
     bytes.extend(checksum.as_bytes());
-    bytes.extend((entries.len() as u32).to_le_bytes());
+    bytes.extend(index_bytes.to_le_bytes());
     bytes.extend(VERSION.to_le_bytes());
     bytes.extend(MAGIC);
     (bytes, format!("{}.{EXTENSION}", checksum.to_hex()))
@@ -47,7 +94,7 @@ fn field<const N: usize>(bytes: &[u8], offset: usize) -> [u8; N] {
     std::array::from_fn(|i| bytes[offset + i])
 }
 
-pub fn read_index(path: &Path) -> Result<Vec<Entry>> {
+pub fn read_index(path: &Path) -> Result<Vec<Arc<Entry>>> {
     let damaged = |why: &str| Error::damage(format!("{} is damaged", path.display())).cause(why);
     let file = File::open(path).cannot("read", path)?;
     let size = file.metadata().cannot("read", path)?.len();
@@ -57,30 +104,21 @@ pub fn read_index(path: &Path) -> Result<Vec<Entry>> {
     if !trailer.ends_with(MAGIC) {
         return Err(damaged("its trailer is missing"));
     }
-    let version = u32::from_le_bytes(field(&trailer, 36));
-    if version != VERSION {
-        return Err(Error::input(format!(
-            "{} has pack format {version}, but this scruple reads {VERSION}",
-            path.display()
-        ))
-        .hint("upgrade scruple"));
-    }
-    let index_bytes = u64::from(u32::from_le_bytes(field(&trailer, 32))) * ENTRY_BYTES as u64;
+    let index_bytes = u64::from(u32::from_le_bytes(field(&trailer, 32)));
     let data_end = index_end.checked_sub(index_bytes).ok_or_else(|| damaged("its index does not fit in it"))?;
     let mut index = vec![0; index_bytes as usize];
     file.read_exact_at(&mut index, data_end).cannot("read", path)?;
-    if blake3::hash(&index) != field::<32>(&trailer, 0) {
+    let version = u32::from_le_bytes(field(&trailer, 36));
+    if checksum(&index, version) != field::<32>(&trailer, 0) {
         return Err(damaged("its index does not match its checksum"));
     }
-    let parse = |bytes: &[u8; ENTRY_BYTES]| {
-        let entry = Entry {
-            id: BlockId(field(bytes, 0)),
-            offset: u64::from_le_bytes(field(bytes, 32)),
-            stored: u32::from_le_bytes(field(bytes, 40)),
-            size: u32::from_le_bytes(field(bytes, 44)),
-        };
-        let inside = entry.offset.checked_add(entry.stored.into()).is_some_and(|end| end <= data_end);
-        if inside && entry.size <= MAX_BLOCK_BYTES { Ok(entry) } else { Err(damaged("its index points outside it")) }
-    };
-    index.as_chunks().0.iter().map(parse).collect()
+    if version != VERSION {
+        let message = format!("{} has pack format {version}, but this scruple reads {VERSION}", path.display());
+        return Err(Error::input(message).hint("upgrade scruple"));
+    }
+    let (mut entries, mut rest) = (Vec::new(), &index[..]);
+    while !rest.is_empty() {
+        entries.push(Entry::parse(&mut rest, data_end).ok_or_else(|| damaged("its index is not valid"))?.into());
+    }
+    Ok(entries)
 }

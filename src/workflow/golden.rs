@@ -10,7 +10,7 @@ use super::make::{Delivery, replan};
 use crate::format::Model;
 use crate::record::*;
 use crate::repo::{Added, Change, Repo, Stored};
-use crate::store::Known;
+use crate::store::Intake;
 use crate::{Error, Result, verify};
 
 #[derive(Default, Serialize, Deserialize)]
@@ -111,7 +111,8 @@ fn replay(repo: &mut Repo, golden: &Stored) -> Result<Stored> {
             .hint(format!("name the build to use, after {}", golden.name)));
     };
     let name = format!("a replay of {}", golden.name);
-    let artifact = repo.store.put(&build.output()?, &Known::new(), &format!("Building {name}"), &*repo.progress)?;
+    let artifact =
+        repo.store.put(&build.output()?, &Intake::default(), &format!("Building {name}"), &*repo.progress)?;
     // Other bytes than before must not answer for the old recipe.
     let recipe = source.recipe.filter(|_| artifact.id == source.about());
     let statement = Statement { recipe, result: Product::Artifact(artifact), ..Statement::clone(&source) };
@@ -128,7 +129,7 @@ pub fn compare(repo: &mut Repo, golden: &Stored, build: &Stored, change: &mut Ch
     if let Some(files) = files {
         let artifact = Artifact {
             kind: Kind::Data,
-            ..repo.store.put(&files, &Known::new(), "Storing the differences", &*repo.progress)?
+            ..repo.store.put(&files, &Intake::default(), "Storing the differences", &*repo.progress)?
         };
         differences = Some(artifact.id);
         let sources = [build, golden].map(|source| source.as_input(Role::Source)).into();

@@ -12,7 +12,6 @@ use crate::format::{Files, Model};
 use crate::record::*;
 use crate::repo::{Change, Reference, Repo, RepoPath, Stored};
 use crate::stitch::{self, fuse, graft};
-use crate::store::Known;
 use crate::{Error, Result, convert, merge, quantize, verify};
 
 /// An operation with all its parameters. A record holds enough to get it back.
@@ -38,6 +37,11 @@ impl Make {
                 (Operation::Quantize, quantize::VERSION << 16 | convert::VERSION, to_json(options))
             }
         }
+    }
+
+    pub fn recipe(&self, inputs: &[Input]) -> RecipeId {
+        let (operation, version, parameters) = self.identity();
+        recipe_id(operation, version, &parameters, inputs)
     }
 
     /// `None` if the record's artifact was not built by scruple.
@@ -196,14 +200,26 @@ pub fn make(repo: &mut Repo, stages: &[Stage], delivery: &Delivery, message: Str
                     .collect::<Result<Vec<_>>>()?,
             )?
         };
-        let (operation, version, parameters) = stage.make.identity();
+        let (operation, _, parameters) = stage.make.identity();
         let inputs: Vec<_> = sources.iter().map(|source| source.as_input(Role::Source)).collect();
-        let recipe = recipe_id(operation, version, &parameters, &inputs);
+        let recipe = stage.make.recipe(&inputs);
         let earlier = built_before(repo, recipe)?;
         let reused = earlier.is_some();
-        let label = format!("Building {}", stage.name);
-        let artifact =
-            earlier.map_or_else(|| repo.store.put(&build.output()?, &Known::new(), &label, &*repo.progress), Ok)?;
+        let artifact = match earlier {
+            Some(artifact) => artifact,
+            None => {
+                let (files, is_last) = (build.output()?, outputs.len() + 1 == stages.len());
+                let intake = (is_last && delivery.checkout)
+                    .then(|| repo.intake_for(&delivery.path, files.size()))
+                    .transpose()?;
+                repo.store.put(
+                    &files,
+                    &intake.unwrap_or_default(),
+                    &format!("Building {}", stage.name),
+                    &*repo.progress,
+                )?
+            }
+        };
         let statement =
             Statement { operation, inputs, parameters, recipe: Some(recipe), result: Product::Artifact(artifact) };
         outputs.push((
@@ -224,6 +240,9 @@ pub fn make(repo: &mut Repo, stages: &[Stage], delivery: &Delivery, message: Str
     let (finding, verification): (Option<Arc<Record>>, _) = checked.unzip();
     change.records.extend(finding);
     if !discarded {
+        if reused {
+            repo.store.hold(result.artifact())?;
+        }
         change.sidecars.retain(|(path, _)| *path != delivery.path);
         change.sidecars.push((delivery.path.clone(), Some(result.record.clone())));
     } else if !reused {

@@ -8,6 +8,7 @@ mod golden;
 mod lineage;
 mod make;
 mod other_runtime;
+mod rebuild;
 mod scoring;
 mod verdicts;
 mod verification;
@@ -18,6 +19,7 @@ pub use building::{
 pub use golden::{GoldenCheck, GoldenChecks, add_golden, check_goldens, regenerate_golden};
 pub use lineage::{Lineage, Log, Shown, Summary, Trace, graph, log, show, trace};
 pub use make::{Delivery, Made};
+pub use rebuild::{Rebuilt, rebuild};
 pub use scoring::{BatteryAdded, EvalOptions, Evaluated, Reference as KldReference, add_battery, eval};
 pub use verdicts::{Dueled, Gate, duel, gate, ledger};
 pub use verification::{Reviewed, Verified, review, verify};

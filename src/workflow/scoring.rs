@@ -12,7 +12,7 @@ use crate::eval::{self, Battery, BatteryParameters};
 use crate::format::{Files, MemoryBlob, Model};
 use crate::record::*;
 use crate::repo::{self, Added, Change, Repo, Stored};
-use crate::store::Known;
+use crate::store::Intake;
 use crate::verdict::evidence;
 use crate::verdict::ledger::Figures;
 use crate::{Error, Result, text};
@@ -38,7 +38,7 @@ pub fn add_battery(repo: &mut Repo, kind: &str, file: Option<&Path>, delivery: &
     let files = Files::single(MemoryBlob::shared("the battery", content));
     let artifact = Artifact {
         kind: Kind::Battery,
-        ..repo.store.put(&files, &Known::new(), &format!("Storing {path}"), &*repo.progress)?
+        ..repo.store.put(&files, &Intake::default(), &format!("Storing {path}"), &*repo.progress)?
     };
     repo.require_free(path, Some(&artifact))?;
 

@@ -120,7 +120,8 @@ def test_every_architecture_runs_from_a_stock_gguf(repo, tmp_path):
         "gemma3": {"layer_types": None},
         "mistral": {"sliding_window": None},
     }
-    plain |= {"qwen2": {"use_sliding_window": False}}
+    # The converter drops Granite's head size.
+    plain |= {"qwen2": {"use_sliding_window": False}, "granite": {"head_dim": 4}}
     (tmp_path / "cases").mkdir()
     for name, (model_type, changes) in forward.CASES.items():
         uses_pieces = name.startswith(("gemma", "mistral", "qwen"))

@@ -71,6 +71,6 @@ impl View {
             }
             Ok(())
         };
-        OutputTensor { info, produce: Box::new(produce) }.into_tensor()
+        OutputTensor::new(info, produce).into_tensor()
     }
 }

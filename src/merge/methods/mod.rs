@@ -260,5 +260,7 @@ fn weights_can_be_normalized(job: &Job, normalize: &str) -> std::result::Result<
 }
 
 fn fixed_weights(weights: Vec<f64>) -> Result<Kernel> {
-    Kernel::new(Grain::Any, move |strip, output| kernels::weighted_sum(output, &weights, &strip.vectors))
+    let factors = weights.clone();
+    let kernel = Kernel::new(Grain::Any, move |strip, output| kernels::weighted_sum(output, &weights, &strip.vectors))?;
+    Ok(kernel.summing(&factors, None))
 }

@@ -3,8 +3,9 @@
 use super::select::{self, Wanted};
 use super::task_vector::{elect, voters_weight};
 use crate::Result;
+use crate::format::Choice;
 use crate::merge::job::Job;
-use crate::merge::stream::{Grain, Kernel, Operands, Strip};
+use crate::merge::stream::{Grain, Kernel, Operands, Strip, narrowed};
 use crate::tensor::simd::vectorized;
 use crate::tensor::{kernels, math, reduce};
 
@@ -56,13 +57,15 @@ pub fn sce(job: &Job, operands: &mut Operands) -> Result<Kernel> {
     let is_faint = total / (operands.elements() as f64) < 1e-6;
     let shares: Vec<_> =
         energies.iter().map(|energy| if is_faint { 1.0 / inputs as f64 } else { energy / total }).collect();
-    Kernel::new(Grain::Any, move |strip, output| {
+    let (terms, choice) = (shares.clone(), Choice { shares: Some(narrowed(&shares)), scale: 1.0 });
+    let kernel = Kernel::new(Grain::Any, move |strip, output| {
         select(strip);
         elect(strip);
         kernels::weighted_sum(output, &shares, &strip.vectors);
         voters_weight(strip, &shares);
         kernels::update(output, &strip.spare, |sum, share| sum / share.max(1e-6));
-    })
+    })?;
+    Ok(kernel.summing(&terms, Some(choice)))
 }
 
 /// The divergence between the softmax of a row of the other model and that of the base.
@@ -102,11 +105,12 @@ pub fn arcee_fusion(_: &Job, operands: &mut Operands) -> Result<Kernel> {
         [0.25, 0.5, 0.75].map(|q| Wanted { lane: 0, rank: elements - (q * (elements - 1) as f64) as usize });
     let found = select::thresholds(operands, Grain::Rows, &score, &quartiles)?;
     let fence = found[1].score() + 1.5 * (found[2].score() - found[0].score());
-    Kernel::new(Grain::Rows, move |strip, output| {
+    let kernel = Kernel::new(Grain::Rows, move |strip, output| {
         score(strip, 0);
         output.copy_from_slice(&strip.vectors[0]);
         kernels::update(output, &strip.spare, |delta, score| if score < fence { 0.0 } else { delta });
-    })
+    })?;
+    Ok(kernel.summing(&[1.0], Some(Choice { shares: None, scale: 1.0 })))
 }
 
 /// Zeroes the differences within `epsilon`, and counts in the spare vector those that are left.
@@ -134,7 +138,9 @@ fn mean_of_changes(epsilon: f32, boosts: Vec<f32>) -> Result<Kernel> {
 }
 
 pub fn ram(job: &Job, _: &mut Operands) -> Result<Kernel> {
-    mean_of_changes(job.shared.number("epsilon") as f32, vec![1.0; job.inputs.len()])
+    let ones = vec![1.0; job.inputs.len()];
+    let kernel = mean_of_changes(job.shared.number("epsilon") as f32, narrowed(&ones))?;
+    Ok(kernel.summing(&ones, Some(Choice { shares: Some(narrowed(&ones)), scale: 1.0 })))
 }
 
 pub fn ram_plus(job: &Job, operands: &mut Operands) -> Result<Kernel> {

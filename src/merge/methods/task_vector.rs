@@ -3,8 +3,9 @@
 
 use super::sparsify::{self, Mask, Sparsifier};
 use crate::Result;
+use crate::format::Choice;
 use crate::merge::job::Job;
-use crate::merge::stream::{Grain, Kernel, Operands, Strip};
+use crate::merge::stream::{Grain, Kernel, Operands, Strip, narrowed};
 use crate::tensor::{kernels, reduce};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -19,17 +20,22 @@ pub fn prepare(job: &Job, operands: &mut Operands, sparsifier: Sparsifier, signs
     let (weights, lambda, normalize) = (job.each("weight"), job.shared.number("lambda"), job.shared.flag("normalize"));
     let rescaling = rescaling(job, operands, &masks, grain)?;
     let mut factors: Vec<f64> = weights.iter().zip(rescaling).map(|(weight, rescale)| weight * rescale).collect();
+    let is_thinned = masks.iter().any(|mask| !matches!(mask, Mask::All));
     let thin = move |strip: &mut Strip| masks.iter().enumerate().for_each(|(input, mask)| mask.apply(strip, input));
 
     if signs == Signs::Free {
         let divisor = Some(weights.iter().sum::<f64>()).filter(|sum| normalize && sum.abs() >= 1e-8).unwrap_or(1.0);
         factors.iter_mut().for_each(|factor| *factor *= lambda / divisor);
-        return Kernel::new(grain, move |strip, output| {
+        let terms = factors.clone();
+        let kernel = Kernel::new(grain, move |strip, output| {
             thin(strip);
             kernels::weighted_sum(output, &factors, &strip.vectors);
-        });
+        })?;
+        return Ok(kernel.summing(&terms, is_thinned.then_some(Choice { shares: None, scale: 1.0 })));
     }
-    Kernel::new(grain, move |strip, output| {
+    let (terms, choice) =
+        (factors.clone(), Choice { shares: normalize.then(|| narrowed(&weights)), scale: lambda as f32 });
+    let kernel = Kernel::new(grain, move |strip, output| {
         thin(strip);
         strip.vectors.iter_mut().zip(&factors).for_each(|(vector, &factor)| kernels::scale(vector, factor as f32));
         elect(strip);
@@ -40,7 +46,8 @@ pub fn prepare(job: &Job, operands: &mut Operands, sparsifier: Sparsifier, signs
             kernels::update(output, &strip.spare, |sum, weight| sum / if weight == 0.0 { 1.0 } else { weight });
         }
         kernels::scale(output, lambda as f32);
-    })
+    })?;
+    Ok(kernel.summing(&terms, Some(choice)))
 }
 
 /// Zeroes each value whose sign is not that of the sum at its position.

@@ -1,0 +1,96 @@
+//! Results of the commands that look after the store.
+
+use super::page::{size, word};
+use super::{Conclusion, Page, Report};
+use crate::repo::{Collected, Forgotten, Fsck, Space};
+use crate::text::{count, some_of};
+use crate::workflow::Rebuilt;
+
+impl Report for Forgotten {
+    fn write(&self, page: &mut Page) {
+        self.forgotten
+            .iter()
+            .for_each(|version| page.line(format!("Released {}  {}", version.name, version.id.short())));
+        page.line(match self.forgotten.len() {
+            0 => "Nothing to release",
+            _ => "`scruple gc` frees what nothing else needs. Records and scores stay.",
+        });
+    }
+}
+
+impl Report for Collected {
+    fn write(&self, page: &mut Page) {
+        let [remove, free] = if self.dry_run { ["Would remove", "Would free"] } else { ["Removed", "Freed"] };
+        self.released.iter().for_each(|version| page.line(format!("{remove} {}", version.name)));
+        page.line(format!("{free} {}", size(self.freed)));
+        if !self.waiting.is_empty() {
+            let waiting = count(self.waiting.len(), "artifact");
+            page.line(format!("Kept for now, though no record names them: {waiting}; `--grace-days 0` frees them"));
+        }
+    }
+}
+
+impl Report for Rebuilt {
+    fn write(&self, page: &mut Page) {
+        for replay in &self.replays {
+            let (name, id, operation) = (&replay.name, replay.id.short(), word(&replay.operation));
+            page.line(match replay.reason {
+                _ if replay.found == replay.id => format!("Rebuilt {name}  {id}  {operation}, the same bytes"),
+                reason => format!(
+                    "{name} is {id}, but its {operation} gave {}: {}",
+                    replay.found.short(),
+                    reason.unwrap_or("the record is wrong")
+                ),
+            });
+        }
+    }
+
+    fn conclusion(&self) -> Conclusion {
+        if self.matches { Conclusion::Done } else { Conclusion::No }
+    }
+}
+
+impl Report for Space {
+    fn write(&self, page: &mut Page) {
+        let ratio = |stored: u64, whole: u64| format!("{:.3}", stored as f64 / whole.max(1) as f64);
+        let rows = self.artifacts.iter().map(|row| {
+            [
+                row.name.clone(),
+                size(row.size),
+                size(row.usage.stored),
+                ratio(row.usage.stored, row.size),
+                size(row.usage.frees),
+            ]
+        });
+        let total = ["total".into(), size(self.size), size(self.stored), ratio(self.stored, self.size), String::new()];
+        page.table(0, ["artifact", ">size", ">stored", ">ratio", ">removing frees"], rows.chain([total]));
+    }
+}
+
+impl Report for Fsck {
+    fn write(&self, page: &mut Page) {
+        page.line(format!(
+            "Read {} and {} ({})",
+            count(self.records, "record"),
+            count(self.blocks, "block"),
+            size(self.bytes)
+        ));
+        if !self.absent.is_empty() {
+            page.line(format!("This clone has records but no weights for {}", some_of(&self.absent)));
+        }
+        if !self.forgotten.is_empty() {
+            page.line(format!("Released with `scruple forget`: {}", some_of(&self.forgotten)));
+        }
+        self.problems.iter().for_each(|problem| page.line(format!("Damage: {problem}")));
+        self.affected.iter().for_each(|name| page.line(format!("Affected: {name}")));
+        if self.problems.is_empty() {
+            page.line("No damage found");
+        } else if !self.affected.is_empty() {
+            page.line("Adding or importing an intact copy of each repairs the store.");
+        }
+    }
+
+    fn conclusion(&self) -> Conclusion {
+        if self.problems.is_empty() { Conclusion::Done } else { Conclusion::No }
+    }
+}

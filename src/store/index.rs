@@ -1,0 +1,105 @@
+//! Where each block's encodings are, and what they rest on.
+
+use std::collections::{HashMap, HashSet};
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+
+use super::pack::Entry;
+use crate::Error;
+use crate::record::BlockId;
+
+/// The most encodings that one read or one question may visit. A sound chain needs its level.
+pub const MAX_VISITS: u32 = 256;
+
+pub struct Pack {
+    /// Changes when a pending pack is published.
+    pub path: Mutex<PathBuf>,
+    pub entries: Vec<Arc<Entry>>,
+}
+
+/// One encoding of a block.
+#[derive(Clone)]
+pub struct Location {
+    pub pack: Arc<Pack>,
+    pub entry: Arc<Entry>,
+}
+
+#[derive(Default)]
+pub struct Index {
+    /// Oldest first.
+    packs: Vec<Arc<Pack>>,
+    /// Lowest level first.
+    blocks: HashMap<BlockId, Vec<Location>>,
+    bases: HashSet<BlockId>,
+    /// The published packs that have been looked at.
+    pub seen: HashSet<PathBuf>,
+    /// Packs whose own index cannot be used.
+    pub unreadable: Vec<(PathBuf, Error)>,
+}
+
+impl Index {
+    pub fn add(&mut self, pack: Arc<Pack>) {
+        for entry in &pack.entries {
+            let locations = self.blocks.entry(entry.id).or_insert_with(|| Vec::with_capacity(1));
+            let place = locations.partition_point(|other| other.entry.level <= entry.level);
+            locations.insert(place, Location { pack: pack.clone(), entry: entry.clone() });
+            self.bases.extend(&entry.bases);
+        }
+        self.packs.push(pack);
+    }
+
+    pub fn remove(&mut self, gone: &[Arc<Pack>]) {
+        let kept: Vec<_> =
+            self.packs.drain(..).filter(|pack| !gone.iter().any(|gone| Arc::ptr_eq(gone, pack))).collect();
+        (self.blocks, self.bases) = Default::default();
+        kept.into_iter().for_each(|pack| self.add(pack));
+    }
+
+    pub fn packs(&self) -> &[Arc<Pack>] {
+        &self.packs
+    }
+
+    pub fn locations(&self, id: BlockId) -> &[Location] {
+        self.blocks.get(&id).map_or(&[], Vec::as_slice)
+    }
+
+    pub fn lowest(&self, id: BlockId) -> Option<&Location> {
+        self.locations(id).first()
+    }
+
+    /// Whether the block is listed, or is a base of one that is.
+    pub fn knows_of(&self, id: BlockId) -> bool {
+        self.blocks.contains_key(&id) || self.bases.contains(&id)
+    }
+
+    /// Whether an encoding of the block is listed together with everything that it rests on.
+    pub fn is_whole(&self, id: BlockId) -> bool {
+        self.is_whole_below(id, u8::MAX, &mut { MAX_VISITS })
+    }
+
+    fn is_whole_below(&self, id: BlockId, level: u8, visits: &mut u32) -> bool {
+        self.locations(id).iter().take_while(|location| location.entry.level < level).any(
+            |Location { entry, .. }| {
+                *visits = visits.saturating_sub(1);
+                *visits > 0 && entry.bases.iter().all(|&base| self.is_whole_below(base, entry.level, visits))
+            },
+        )
+    }
+
+    /// These blocks and all that they rest on, with the encodings that `choose` takes of each.
+    pub fn closure<'a>(
+        &'a self,
+        blocks: impl IntoIterator<Item = BlockId>,
+        choose: impl Fn(&'a [Location]) -> &'a [Location],
+    ) -> HashMap<BlockId, &'a [Location]> {
+        let (mut found, mut wanted) = (HashMap::new(), Vec::from_iter(blocks));
+        while let Some(id) = wanted.pop() {
+            found.entry(id).or_insert_with(|| {
+                let chosen = choose(self.locations(id));
+                wanted.extend(chosen.iter().flat_map(|location| &location.entry.bases));
+                chosen
+            });
+        }
+        found
+    }
+}
