@@ -66,6 +66,7 @@ def time_scruple(folder: Path, *options: str) -> Cost:
     shutil.rmtree(folder / "merged")
     for pack in set(packs.iterdir()) - before:
         pack.unlink()
+    shutil.rmtree(folder / ".git/scruple/unsynced", ignore_errors=True)
     os.sync()
     return cost
 

@@ -48,9 +48,7 @@ impl Repo {
             for (file, stamp) in after.stamps.iter().filter(|(file, stamp)| {
                 may_remember && before.copy.stamps.get(*file).is_some_and(|earlier| stamp.is_renamed(earlier))
             }) {
-                before.ids[file]
-                    .into_iter()
-                    .for_each(|id| cache.remember(file_at(&after.root, file), *stamp, id));
+                before.ids[file].into_iter().for_each(|id| cache.remember(file_at(&after.root, file), *stamp, id));
             }
             Ok(Moved { from, to })
         })

@@ -63,7 +63,7 @@ impl Report for Space {
             ]
         });
         let total = ["total".into(), size(self.size), size(self.stored), ratio(self.stored, self.size), String::new()];
-        page.table(0, ["artifact", ">size", ">stored", ">ratio", ">removing frees"], rows.chain([total]));
+        page.table(0, ["artifact", ">size", ">own cost", ">ratio", ">removing frees"], rows.chain([total]));
     }
 }
 

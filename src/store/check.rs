@@ -1,11 +1,13 @@
 //! Looks at the store as a whole: what is damaged, and what takes the space.
 
+use std::collections::hash_map::Entry;
 use std::collections::{HashMap, HashSet};
 
 use rayon::prelude::*;
 
 use super::Store;
 use super::index::Location;
+use super::receipts::Mark;
 use crate::progress::{Progress, Task, Unit};
 use crate::record::{Artifact, BlockId};
 use crate::{Error, Fault, Result};
@@ -24,7 +26,7 @@ pub struct Damage {
 /// The space that one artifact takes.
 #[derive(Clone, Copy, Debug, Default, serde::Serialize)]
 pub struct Usage {
-    /// Its own blocks, as they are encoded.
+    /// Its own cost: the blocks that it needs and no earlier artifact did.
     pub stored: u64,
     /// What removing it would free: its blocks and their bases, less those that others need.
     pub frees: u64,
@@ -76,26 +78,29 @@ impl Store {
 
     /// The space of each of these distinct artifacts, and the size of all packs.
     pub fn usage(&self, artifacts: &[&Artifact]) -> Result<(Vec<Usage>, u64)> {
-        // Each block that an artifact needs, with its cost and whether it is the artifact's own.
-        let needs = |artifact: &Artifact| -> Result<Vec<(BlockId, u64, bool)>> {
+        let needs = |artifact: &Artifact| -> Result<Vec<(BlockId, u64)>> {
             let (blocks, index) = (self.blocks_of(artifact.files.iter().map(|file| &file.id))?, self.index()?);
-            let closure = index.closure(blocks.iter().copied(), |all| &all[..all.len().min(1)]);
+            let closure = index.closure(blocks, |all| &all[..all.len().min(1)]);
             let cost = |chosen: &[Location]| chosen.iter().map(|location| location.entry.footprint()).sum();
-            Ok(closure.into_iter().map(|(id, chosen)| (id, cost(chosen), blocks.contains(&id))).collect())
+            Ok(closure.into_iter().map(|(id, chosen)| (id, cost(chosen))).collect())
         };
-        let mut users: HashMap<BlockId, u32> = HashMap::new();
-        for artifact in artifacts {
-            needs(artifact)?.into_iter().for_each(|(block, ..)| *users.entry(block).or_default() += 1);
-        }
-        let measure = |artifact: &&Artifact| {
-            let mut usage = Usage::default();
-            for (block, cost, is_own) in needs(artifact)? {
-                usage.stored += if is_own { cost } else { 0 };
-                usage.frees += if users[&block] == 1 { cost } else { 0 };
+        let mut oldest_first: Vec<_> = (0..artifacts.len()).collect();
+        oldest_first.sort_by_cached_key(|&at| self.time_of(Mark::Held, artifacts[at].id));
+        let (mut usages, mut sole_users) = (vec![Usage::default(); artifacts.len()], HashMap::new());
+        for at in oldest_first {
+            for (block, cost) in needs(artifacts[at])? {
+                match sole_users.entry(block) {
+                    Entry::Vacant(unclaimed) => {
+                        unclaimed.insert(Some(at));
+                        usages[at] = Usage { stored: usages[at].stored + cost, frees: usages[at].frees + cost };
+                    }
+                    Entry::Occupied(mut shared) => {
+                        shared.get_mut().take().into_iter().for_each(|first| usages[first].frees -= cost)
+                    }
+                }
             }
-            Ok(usage)
-        };
+        }
         let total = self.pack_paths()?.iter().filter_map(|path| path.metadata().ok()).map(|pack| pack.len()).sum();
-        Ok((artifacts.iter().map(measure).collect::<Result<_>>()?, total))
+        Ok((usages, total))
     }
 }

@@ -46,7 +46,8 @@ impl Store {
         let mut needed = HashSet::new();
         for (&id, files) in &artifacts {
             let is_reachable = roots.reachable.contains_key(&id);
-            let is_over = !is_reachable && self.age_of(Mark::Unreachable, id).unwrap_or_default() >= roots.grace;
+            let waited = self.time_of(Mark::Unreachable, id).and_then(|since| since.elapsed().ok());
+            let is_over = !is_reachable && waited.unwrap_or_default() >= roots.grace;
             if is_over || self.is_forgotten(id) && !roots.current.contains(&id) {
                 collection.released.extend(self.has_held(id).then_some(id));
                 continue;

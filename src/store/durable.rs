@@ -52,7 +52,7 @@ pub fn write_with(path: &Path, fill: impl FnOnce(&mut File) -> std::io::Result<(
         let mut file = temporary_beside(path)?;
         fill(file.as_file_mut())?;
         file.as_file().sync_all()?;
-        file.persist(path).map(drop).map_err(|failure| failure.error)
+        fs::rename(file.path(), path).map(|()| file.disable_cleanup(true))
     };
     replace().cannot("write", path)?;
     sync_folder(folder)

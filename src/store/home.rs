@@ -154,8 +154,11 @@ impl Store {
         self.claim(folder)?;
         let task = Task::begin(progress, "Moving the store", bytes, Unit::Bytes);
         for (part, file) in &files {
-            let copy =
-                |target: &mut File| std::io::copy(&mut File::open(file)?, target).map(|bytes| task.advance(bytes));
+            let copy = |target: &mut File| {
+                task.advance(std::io::copy(&mut File::open(file)?, target)?);
+                // Times say which artifact came first.
+                target.set_modified(file.metadata()?.modified()?)
+            };
             durable::write_with(&part.join(file.file_name().unwrap_or_default()), copy)?;
         }
         durable::write(&self.home.join(LOCATION), format!("{}\n", folder.display()).as_bytes())?;

@@ -30,7 +30,7 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 
 pub use check::{Damage, Usage};
 pub use collect::{Collection, Roots};
-pub use home::require_space;
+pub use home::{free_space, require_space};
 pub use ingest::{Intake, file_ids};
 pub use read::write_file;
 

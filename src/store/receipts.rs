@@ -5,7 +5,7 @@
 use std::collections::HashMap;
 use std::fs;
 use std::path::PathBuf;
-use std::time::Duration;
+use std::time::SystemTime;
 
 use super::{Store, durable};
 use crate::record::{Artifact, ArtifactId, BlockId};
@@ -43,8 +43,8 @@ impl Store {
         }
     }
 
-    pub(super) fn age_of(&self, mark: Mark, artifact: ArtifactId) -> Option<Duration> {
-        Some(self.mark_file(mark, artifact).metadata().ok()?.modified().ok()?.elapsed().unwrap_or_default())
+    pub(super) fn time_of(&self, mark: Mark, artifact: ArtifactId) -> Option<SystemTime> {
+        self.mark_file(mark, artifact).metadata().ok()?.modified().ok()
     }
 
     /// Notes that the artifact is stored and wanted.

@@ -2,7 +2,7 @@
 
 use super::simd::vectorized;
 
-/// Sets each value to `change(value, other)`.
+/// Sets each value to `change(value, other)`. A closure that borrows a number is not vectorized.
 #[inline(always)]
 pub fn update(values: &mut [f32], others: &[f32], change: impl Fn(f32, f32) -> f32) {
     vectorized! {
@@ -26,7 +26,7 @@ pub fn scale(values: &mut [f32], factor: f32) {
 }
 
 pub fn add_scaled(values: &mut [f32], factor: f32, others: &[f32]) {
-    update(values, others, |value, other| value + factor * other);
+    update(values, others, move |value, other| value + factor * other);
 }
 
 /// `Σ weights[i] * inputs[i]`, summed in order. When the weights sum to one, a position where all
@@ -34,7 +34,7 @@ pub fn add_scaled(values: &mut [f32], factor: f32, others: &[f32]) {
 pub fn weighted_sum(output: &mut [f32], weights: &[f64], inputs: &[impl AsRef<[f32]>]) {
     let Some((first, rest)) = inputs.split_first() else { return output.fill(0.0) };
     let (first, weight) = (first.as_ref(), weights[0] as f32);
-    update(output, first, |_, value| weight * value);
+    update(output, first, move |_, value| weight * value);
     for (&weight, input) in weights[1..].iter().zip(rest) {
         add_scaled(output, weight as f32, input.as_ref());
     }
@@ -74,7 +74,7 @@ pub fn slerp_weights(cosine: f64, t: f64, straight_above: f64) -> [f64; 2] {
 
 /// Zeroes each value whose draw, uniform in `[0, 1)`, is not below `chance`.
 pub fn keep_by_chance(values: &mut [f32], draws: &[f32], chance: f32) {
-    update(values, draws, |value, draw| if draw < chance { value } else { 0.0 });
+    update(values, draws, move |value, draw| if draw < chance { value } else { 0.0 });
 }
 
 /// Zeroes each value whose sign is not that of its counterpart in `signs`, where zero counts as

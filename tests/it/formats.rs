@@ -9,7 +9,7 @@ use scruple::record::Artifact;
 use scruple::store::Store;
 use serde_json::json;
 
-use crate::sandbox::{Sandbox, golden};
+use crate::sandbox::{Sandbox, fuzz_rounds, golden};
 use crate::tiny::{Tiny, Weight, noise, safetensors_of};
 
 /// Each safetensors dtype, with the bytes that four elements take.
@@ -100,7 +100,7 @@ fn damaged_headers_give_errors_and_no_panic() {
     let mut stream = scruple::random::Stream::new(1, "damage");
     for (name, sample) in samples {
         let mut refused = 0;
-        for round in 0..1500 {
+        for round in 0..fuzz_rounds(1500) {
             let mut bytes = sample.clone();
             let at = stream.below(6000.min(bytes.len() - 8));
             match round % 3 {

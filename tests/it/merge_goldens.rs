@@ -56,7 +56,9 @@ fn misses(name: &str, found: &Weights, reference: &Weights) -> Vec<String> {
 fn golden_files_match_their_checksums() {
     let sums = fs::read_to_string(golden("SHA256SUMS")).unwrap();
     let listed: BTreeMap<_, _> = sums.lines().map(|line| (line[66..].to_owned(), line[..64].to_owned())).collect();
-    let data = tree(&golden("")).into_iter().filter(|(path, _)| path.contains('/') && !path.contains("__pycache__"));
+    let data = tree(&golden(""))
+        .into_iter()
+        .filter(|(path, _)| path.contains('/') && !path.contains("__pycache__") && !path.starts_with("store/"));
     assert_eq!(
         data.map(|(path, bytes)| (path, hex::encode(sha2::Sha256::digest(bytes)))).collect::<BTreeMap<_, _>>(),
         listed

@@ -42,6 +42,11 @@ pub fn golden(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("golden").join(path)
 }
 
+/// `FUZZ=100 cargo test` makes each fuzzer run a hundred times as long.
+pub fn fuzz_rounds(usual: usize) -> usize {
+    usual * std::env::var("FUZZ").map_or(1, |factor| factor.parse().unwrap())
+}
+
 /// Every file below a folder, by relative path.
 pub fn tree(folder: &Path) -> BTreeMap<String, Vec<u8>> {
     let files = walkdir::WalkDir::new(folder)
@@ -186,7 +191,7 @@ impl Sandbox {
     pub fn refuses(&self, run: impl FnOnce(&Self) -> Run, code: i32, words: &[&str]) {
         let contents = || {
             let mut files = tree(&self.root);
-            files.retain(|path, _| !path.ends_with("stat-cache.json"));
+            files.retain(|path, _| !path.ends_with("stat-cache.json") && !path.ends_with("scruple/users"));
             files
         };
         let before = contents();

@@ -110,8 +110,13 @@ pub fn thresholds(operands: &mut Operands, grain: Grain, score: Scorer, wanted: 
     lanes.dedup_by_key(|wanted| wanted.lane);
     let count = |bins: &mut Vec<usize>, strip: &mut Strip| {
         for_wanted(strip, score, &lanes, |index, scores| {
-            let bins = &mut bins[index * BINS..][..BINS];
-            scores.iter().for_each(|&score| bins[(key(score) >> LOW_BITS) as usize] += 1);
+            let (bins, mut keys) = (&mut bins[index * BINS..][..BINS], [0_u16; 1024]);
+            for scores in scores.chunks(keys.len()) {
+                vectorized!(
+                    keys.iter_mut().zip(scores).for_each(|(bin, &score)| *bin = (key(score) >> LOW_BITS) as u16)
+                );
+                keys[..scores.len()].iter().for_each(|&bin| bins[usize::from(bin) % BINS] += 1);
+            }
         });
     };
     let bins = operands.scan(grain, || vec![0; lanes.len() * BINS], count, |a, b| zip_with(a, b, |a, b| a + b))?;
@@ -154,9 +159,10 @@ impl Cut {
         let split = self.ties_end.saturating_sub(start).min(values.len());
         let (early, late) = values.split_at_mut(split);
         // A NaN survives any cut, for validation to find.
-        let kept = |value: f32, is_inside: bool| if is_inside != inside || value.is_nan() { value } else { 0.0 };
-        crate::tensor::kernels::update(early, scores, |value, score| kept(value, key(score) >= self.key));
-        crate::tensor::kernels::update(late, &scores[split..], |value, score| kept(value, key(score) > self.key));
+        let cut = self.key;
+        let kept = move |value: f32, is_inside: bool| if is_inside != inside || value.is_nan() { value } else { 0.0 };
+        crate::tensor::kernels::update(early, scores, move |value, score| kept(value, key(score) >= cut));
+        crate::tensor::kernels::update(late, &scores[split..], move |value, score| kept(value, key(score) > cut));
     }
 }
 

@@ -13,7 +13,7 @@ use crate::tensor::{kernels, math, reduce};
 pub fn nearswap(job: &Job, _: &mut Operands) -> Result<Kernel> {
     let t = job.shared.number("t") as f32;
     Kernel::new(Grain::Any, move |strip, output| {
-        kernels::update(output, &strip.vectors[0], |_, delta| delta * (t / delta.abs().max(1e-6)).clamp(0.0, 1.0));
+        kernels::update(output, &strip.vectors[0], move |_, delta| delta * (t / delta.abs().max(1e-6)).clamp(0.0, 1.0));
     })
 }
 
@@ -99,7 +99,7 @@ pub fn arcee_fusion(_: &Job, operands: &mut Operands) -> Result<Kernel> {
     let divergences = operands.scan(Grain::Rows, Vec::new, collect, |a, b| [a, b].concat())?;
     let score = move |strip: &mut Strip, _| {
         let divergence = divergences[strip.start / row_len];
-        kernels::update(&mut strip.spare, &strip.vectors[0], |_, delta| delta.abs() * divergence);
+        kernels::update(&mut strip.spare, &strip.vectors[0], move |_, delta| delta.abs() * divergence);
     };
     let quartiles =
         [0.25, 0.5, 0.75].map(|q| Wanted { lane: 0, rank: elements - (q * (elements - 1) as f64) as usize });
@@ -108,7 +108,7 @@ pub fn arcee_fusion(_: &Job, operands: &mut Operands) -> Result<Kernel> {
     let kernel = Kernel::new(Grain::Rows, move |strip, output| {
         score(strip, 0);
         output.copy_from_slice(&strip.vectors[0]);
-        kernels::update(output, &strip.spare, |delta, score| if score < fence { 0.0 } else { delta });
+        kernels::update(output, &strip.spare, move |delta, score| if score < fence { 0.0 } else { delta });
     })?;
     Ok(kernel.summing(&[1.0], Some(Choice { shares: None, scale: 1.0 })))
 }
@@ -116,7 +116,7 @@ pub fn arcee_fusion(_: &Job, operands: &mut Operands) -> Result<Kernel> {
 /// Zeroes the differences within `epsilon`, and counts in the spare vector those that are left.
 fn count_changes(strip: &mut Strip, epsilon: f32) {
     for vector in &mut strip.vectors {
-        kernels::update(vector, &strip.base, |delta, _| if delta.abs() <= epsilon { 0.0 } else { delta });
+        kernels::update(vector, &strip.base, move |delta, _| if delta.abs() <= epsilon { 0.0 } else { delta });
     }
     voters_weight(strip, &vec![1.0; strip.vectors.len()]);
 }
@@ -130,7 +130,7 @@ fn mean_of_changes(epsilon: f32, boosts: Vec<f32>) -> Result<Kernel> {
             kernels::update(
                 vector,
                 &strip.spare,
-                |delta, changes| if changes > 1.0 { delta / changes } else { delta * boost },
+                move |delta, changes| if changes > 1.0 { delta / changes } else { delta * boost },
             );
             kernels::add(output, vector);
         }

@@ -62,7 +62,11 @@ pub fn voters_weight(strip: &mut Strip, weights: &[f64]) {
     strip.spare.fill(0.0);
     for (vector, &weight) in strip.vectors.iter().zip(weights) {
         let weight = weight as f32;
-        kernels::update(&mut strip.spare, vector, |total, value| if value == 0.0 { total } else { total + weight });
+        kernels::update(
+            &mut strip.spare,
+            vector,
+            move |total, value| if value == 0.0 { total } else { total + weight },
+        );
     }
 }
 

@@ -6,7 +6,7 @@
 use std::borrow::Cow;
 use std::ops::Range;
 
-use super::float::Float;
+use super::float::{Float, load};
 use super::{DERIVED, Effort, bits, decode_plane, encode_plane, residual, section, take_section};
 use crate::format::{Choice, Formula};
 use crate::parallel::spans;
@@ -132,7 +132,8 @@ impl<'a> Predictor<'a> {
             vectorized!(for ((kept, a), b) in
                 choices.iter_mut().zip(tried.as_chunks::<W>().0).zip(wanted.as_chunks::<W>().0)
             {
-                *kept = if a == b { choice } else { *kept };
+                // Written without a branch or a slice comparison, so that it is vectorized.
+                *kept ^= (*kept ^ choice) & u8::from(load(*a) == load(*b)).wrapping_neg();
             });
         }
         let note = if self.float.width() == 2 { note::<2> } else { note::<4> };

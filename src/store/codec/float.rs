@@ -59,3 +59,18 @@ impl Float {
         values
     }
 }
+
+/// The bits of a float that is `W` bytes wide.
+#[inline(always)]
+pub fn load<const W: usize>(bytes: [u8; W]) -> u32 {
+    if W == 2 {
+        u16::from_le_bytes([bytes[0], bytes[1]]).into()
+    } else {
+        u32::from_le_bytes(std::array::from_fn(|i| bytes[i]))
+    }
+}
+
+#[inline(always)]
+pub fn store<const W: usize>(number: u32) -> [u8; W] {
+    std::array::from_fn(|i| number.to_le_bytes()[i])
+}

@@ -7,7 +7,7 @@
 
 use fearless_simd::{dispatch, prelude::*, u8x64};
 
-use super::float::Float;
+use super::float::{Float, load, store};
 use super::{Content, Effort, Sample, bits, encode_plane, section, take_section};
 use crate::tensor::simd::{level, vectorized};
 
@@ -23,20 +23,6 @@ struct Grid {
     zeros: u32,
     /// The mantissa bits above those.
     mantissa: u32,
-}
-
-#[inline(always)]
-fn load<const W: usize>(bytes: [u8; W]) -> u32 {
-    if W == 2 {
-        u16::from_le_bytes([bytes[0], bytes[1]]).into()
-    } else {
-        u32::from_le_bytes(std::array::from_fn(|i| bytes[i]))
-    }
-}
-
-#[inline(always)]
-fn store<const W: usize>(number: u32) -> [u8; W] {
-    std::array::from_fn(|i| number.to_le_bytes()[i])
 }
 
 impl Grid {
