@@ -5,7 +5,6 @@ import shutil
 import subprocess
 from pathlib import Path
 
-import merge
 from harness import (
     PYTHON,
     RUNS,
@@ -22,6 +21,8 @@ from harness import (
     size_of,
 )
 from keep import DVC, TOOLS, measure
+
+from merge import SECOND_FINE_TUNE, write_recipe
 
 CHECKPOINTS = 200
 
@@ -65,13 +66,13 @@ def family(targets: Targets, size: str) -> None:
     with scratch() as folder:
         copy_model(model(f"HuggingFaceTB/SmolLM2-{size}"), folder / "base")
         copy_model(model(f"HuggingFaceTB/SmolLM2-{size}-Instruct"), folder / "a")
-        run(folder, [SCRUPLE, "init", "."], [PYTHON, "-c", merge.SECOND_FINE_TUNE, "base", "a", "b"])
+        run(folder, [SCRUPLE, "init", "."], [PYTHON, "-c", SECOND_FINE_TUNE, "base", "a", "b"])
         commit(folder, "base")
         targets.at_most(f"{size}-Instruct, given its base", commit(folder, "a"), 0.46)
         commit(folder, "b")
         most = {"linear": 0.01, "slerp": 0.01, "task_arithmetic": 0.01, "ties": 0.2, "dare_ties": 0.2}
         for method, target in (most | ({"passthrough": 0.001} if size == "360M" else {})).items():
-            merge.write_recipe(folder, method)
+            write_recipe(folder, method)
             command: Command = [SCRUPLE, "merge", "recipe.yml", "-o", method, "--no-verify"]
             targets.at_most(f"  {method}", share(folder, method, command), target)
         run(folder, [PYTHON, "-c", RESAVE, "a", "sharded", "bfloat16", "3"])
@@ -118,7 +119,9 @@ def checkpoints(targets: Targets) -> None:
     with scratch() as folder:
         run(folder, [SCRUPLE, "init", "."])
         pipe, shares = subprocess.PIPE, []
-        with subprocess.Popen([PYTHON, "-c", TRAINER, weights], cwd=folder, stdin=pipe, stdout=pipe, bufsize=0) as train:
+        with subprocess.Popen(
+            [PYTHON, "-c", TRAINER, weights], cwd=folder, stdin=pipe, stdout=pipe, bufsize=0
+        ) as train:
             assert train.stdin and train.stdout
             for _ in range(CHECKPOINTS):
                 train.stdin.write(b"\n")

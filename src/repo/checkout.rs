@@ -160,6 +160,8 @@ impl Repo {
             })?;
             if self.sidecar(path)?.map(|record| record.id()) != Some(version.record.id())
                 || self.require_merged(path).is_err()
+                // An interrupted checkout may have written the sidecar without staging it.
+                || version.name != path.as_str() && self.git_states()?.contains_key(&path.sidecar())
             {
                 self.require_trackable(path)?;
                 change.sidecars.push((path.clone(), Some(version.record.clone())));

@@ -1,0 +1,82 @@
+"""Convert, quantize and score beside llama.cpp.
+
+conda-forge's llama.cpp has no AVX, which slows its forward pass. So scoring is timed only against
+LLAMA_PPL, which should name a llama-perplexity that was built for this processor.
+"""
+
+import os
+import shutil
+from pathlib import Path
+
+from harness import ORACLES, PYTHON, ROOT, SCRUPLE, Command, Cost, Targets, copy_model, model, repeat, run, scratch
+
+CHUNKS = "8"
+
+
+def built(folder: Path, command: Command) -> Cost:
+    return repeat(lambda: built_once(folder, command))
+
+
+def built_once(folder: Path, command: Command) -> Cost:
+    """The cost of making `out.gguf`, which is then taken out of the store too."""
+    packs = folder / ".git/scruple/packs"
+    before = set(packs.iterdir())
+    cost = run(folder, command)
+    run(folder, ["git", "reset", "-q", "--hard", "inputs"])
+    for file in [*(set(packs.iterdir()) - before), folder / "out.gguf"]:
+        file.unlink()
+    os.sync()
+    return cost
+
+
+def compare(targets: Targets, job: str, ours: Cost, theirs: Cost) -> None:
+    print(f"{job}: llama.cpp {theirs.seconds:.2f} s, {theirs.peak_mib:.0f} MiB", end="; ")
+    print(f"scruple {ours.seconds:.2f} s, {ours.peak_mib:.0f} MiB")
+    targets.at_least("  speed-up", theirs.seconds / ours.seconds, 2)
+
+
+def building(targets: Targets) -> None:
+    with scratch() as folder:
+        copy_model(model("HuggingFaceTB/SmolLM2-1.7B-Instruct"), folder / "model")
+        run(folder, [SCRUPLE, "init", "."], [SCRUPLE, "commit", "-m", "Add", "model"], ["git", "tag", "inputs"])
+        converter = ORACLES / "llama.cpp/convert_hf_to_gguf.py"
+        theirs = run(folder, [PYTHON, converter, "model", "--outtype", "bf16", "--outfile", "bf16.gguf"])
+        shutil.rmtree(folder / "model")
+        os.sync()
+        output = ["model", "-o", "out.gguf", "--no-verify"]
+        compare(targets, "convert", built(folder, [SCRUPLE, "convert", *output]), theirs)
+        for kind in ("Q8_0", "Q4_0"):
+            quantize = ORACLES / "llama/bin/llama-quantize"
+            stock: Command = [quantize, "--token-embedding-type", "q8_0", "bf16.gguf", "out.gguf", kind]
+            compare(targets, kind, built(folder, [SCRUPLE, "quantize", *output, "--type", kind]), built(folder, stock))
+
+
+def scoring(targets: Targets, perplexity: str) -> None:
+    with scratch() as folder:
+        (folder / "text").write_text(8 * (ROOT / "src/eval/sample.txt").read_text())
+        source = model("HuggingFaceTB/SmolLM2-135M")
+        run(
+            folder,
+            [SCRUPLE, "init", "."],
+            [SCRUPLE, "convert", source, "-o", "bf16.gguf"],
+            [SCRUPLE, "quantize", "bf16.gguf", "--type", "Q4_0", "-o", "q4.gguf"],
+            [SCRUPLE, "battery", "add", "text", "text", "-o", "battery"],
+        )
+        own: Command = [SCRUPLE, "eval", "q4.gguf", "--battery", "battery", "--chunks", CHUNKS, "--rerun"]
+        stock: Command = [perplexity, "-f", "text", "--chunks", CHUNKS, "-t", str(os.cpu_count()), "-m"]
+        compare(targets, "PPL", run(folder, [*own, "--no-kld"]), run(folder, [*stock, "q4.gguf"]))
+        saved = ["--kl-divergence-base", "logits"]
+        theirs = run(folder, [*stock, "bf16.gguf", *saved], [*stock, "q4.gguf", *saved, "--kl-divergence"])
+        compare(targets, "KLD", run(folder, [*own, "--against", "bf16.gguf"]), theirs)
+
+
+def main() -> None:
+    targets = Targets()
+    building(targets)
+    if perplexity := os.environ.get("LLAMA_PPL"):
+        scoring(targets, perplexity)
+    targets.exit()
+
+
+if __name__ == "__main__":
+    main()
