@@ -59,7 +59,7 @@ fn write_history(folder: &Path, artifacts: usize) {
         }
         record
     };
-    let store = Store::open(&folder.join(".git/scruple"));
+    let store = Store::open(&folder.join(".git/scruple"), std::sync::Arc::new(scruple::progress::Silent));
     let stored = |path: &str, inputs| {
         let artifact =
             store.put(&Files::single(MemoryBlob::shared(path, path)), &Default::default(), "", &Silent).unwrap();

@@ -9,7 +9,7 @@ mod id;
 mod set;
 
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 pub use artifact::*;
 pub use finding::*;
@@ -122,6 +122,13 @@ impl Record {
         json["id"] = id.to_string().into();
         let bytes = format!("{:#}\n", to_json(&json)).into_bytes();
         Self { id, statement, bytes }
+    }
+
+    /// For bytes that came from outside, perhaps from a Hub address.
+    pub fn of_import(artifact: Artifact, origin: Option<&String>, parents: &[Input]) -> Self {
+        let parameters = origin.map_or(json!({}), |origin| json!({ "source": origin }));
+        let (operation, result) = (Operation::Import, Product::Artifact(artifact));
+        Self::new(Statement { operation, inputs: parents.into(), parameters, recipe: None, result })
     }
 
     /// Whether these bytes claim to be a record. Other programs write `.meta.json` files too.

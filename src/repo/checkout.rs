@@ -173,6 +173,13 @@ impl Repo {
         let copies = self.bring(&targets, overwrite)?;
         let placed = self.place_all(&targets, &copies)?;
         if !change.sidecars.is_empty() {
+            for artifact in
+                versions.iter().map(Stored::artifact).filter(|artifact| self.store.is_forgotten(artifact.id))
+            {
+                if self.store.has(artifact)? {
+                    self.store.hold(artifact)?;
+                }
+            }
             self.apply(change, &Commit::No)?;
         }
         Ok(placed)
@@ -182,6 +189,7 @@ impl Repo {
     /// of an earlier export, which a loader might prefer to the new ones.
     pub fn export(&mut self, version: &Stored, destination: &Path, overwrite: Overwrite) -> Result<CheckedOut> {
         let (artifact, name) = (version.artifact(), destination.display().to_string());
+        self.store.files(artifact, &version.name)?;
         let located = self.locate(destination);
         let located = located.canonicalize().unwrap_or(located);
         if located.exists() && located.is_dir() == artifact.is_single_file() {

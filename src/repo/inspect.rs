@@ -51,9 +51,10 @@ fn artifacts<'a>(records: impl IntoIterator<Item = &'a Arc<Record>>) -> BTreeMap
 }
 
 impl Repo {
-    /// The artifacts that any branch has had at a path. Their records may not be on this one.
-    fn on_any_branch(&self) -> Result<Vec<Arc<Record>>> {
-        Ok(self.all_edits()?.into_iter().flat_map(|entry| entry.edits).filter_map(|edit| edit.after).collect())
+    /// The artifacts that the store holds, or that any branch has had at a path.
+    fn known_elsewhere(&self) -> Result<Vec<Arc<Record>>> {
+        let tracked = self.all_edits()?.into_iter().flat_map(|entry| entry.edits).filter_map(|edit| edit.after);
+        Ok(self.store.held()?.into_iter().chain(tracked).collect())
     }
 
     /// Reads everything. Damage is a finding, and the scan goes on.
@@ -85,7 +86,7 @@ impl Repo {
         );
 
         // Records first: whatever they name was in the store before them.
-        let (names, elsewhere) = (self.names_in(&sidecars), self.on_any_branch()?);
+        let (names, elsewhere) = (self.names_in(&sidecars), self.known_elsewhere()?);
         let damage = self.store.check(&*self.progress)?;
         problems.extend(damage.faults.iter().map(ToString::to_string));
         let has_failed = |record: &&Arc<Record>| matches!(&record.result, Product::Verification(found) if found.outcome() == Outcome::Fail);
@@ -117,7 +118,7 @@ impl Repo {
 
     pub fn space(&mut self) -> Result<Space> {
         let mut records: Vec<_> = self.records()?.iter().cloned().collect();
-        records.extend(self.on_any_branch()?);
+        records.extend(self.known_elsewhere()?);
         let mut held = Vec::new();
         for artifact in artifacts(&records).into_values() {
             held.extend((self.store.has_held(artifact.id) && self.store.has(artifact)?).then_some(artifact));

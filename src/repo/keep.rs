@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use serde::Serialize;
-use serde_json::json;
 
 use super::copy::{Copy, file_at};
 use super::examine::Examined;
@@ -36,17 +35,6 @@ impl Added {
             changed,
         }
     }
-}
-
-fn import_record(artifact: Artifact, origin: Option<&String>, parents: &[Input]) -> Record {
-    let parameters = origin.map_or(json!({}), |origin| json!({ "source": origin }));
-    Record::new(Statement {
-        operation: Operation::Import,
-        inputs: parents.into(),
-        parameters,
-        recipe: None,
-        result: Product::Artifact(artifact),
-    })
 }
 
 impl Repo {
@@ -86,7 +74,7 @@ impl Repo {
         let artifact = self.store_copy(copy, None)?;
         // Bytes that already have a history keep it.
         let known = self.records()?.about(artifact.id).find(|record| record.artifact().is_some()).cloned();
-        let record = known.map_or_else(|| self.remember(import_record(artifact, origin.as_ref(), &[])), Ok)?;
+        let record = known.map_or_else(|| self.remember(Record::of_import(artifact, origin.as_ref(), &[])), Ok)?;
         match path {
             Some(path) => change.sidecars.push((path.clone(), Some(record.clone()))),
             None => change.records.push(record.clone()),
@@ -113,7 +101,7 @@ impl Repo {
         parents: &[Input],
     ) -> Result<Arc<Record>> {
         let Some(current) = self.sidecar(path)?.filter(|_| parents.is_empty()) else {
-            return Ok(Arc::new(import_record(artifact, origin, parents)));
+            return Ok(Arc::new(Record::of_import(artifact, origin, parents)));
         };
         let earlier = if current.about() == artifact.id { vec![current.clone()] } else { self.versions(path)? };
         let is_same = |record: &Arc<Record>| {
@@ -128,7 +116,11 @@ impl Repo {
             && artifact.weights.is_some()
             && current.artifact().is_some_and(|before| before.weights == artifact.weights);
         self.records_mut()?.insert(current.clone());
-        Ok(Arc::new(import_record(artifact, origin, &Vec::from_iter(is_edit.then(|| current.as_input(Role::Parent))))))
+        Ok(Arc::new(Record::of_import(
+            artifact,
+            origin,
+            &Vec::from_iter(is_edit.then(|| current.as_input(Role::Parent))),
+        )))
     }
 
     fn track(&self, path: &RepoPath, record: Arc<Record>, change: &mut Change) -> Result<Added> {
@@ -198,7 +190,18 @@ impl Repo {
     /// Stores each path and frees its copy before the next, so that the disk never holds both of all.
     pub fn add_and_drop(&mut self, typed: &[String], parents: &[String]) -> Result<(Vec<Added>, Vec<CheckedOut>)> {
         let (mut added, mut dropped) = (Vec::new(), Vec::new());
-        for (path, _) in self.storable(typed)? {
+        let named = self.storable(typed)?;
+        for ((path, copy), (other, _)) in named.iter().flat_map(|one| named.iter().map(move |other| (one, other))) {
+            let leads_there = |file: &String| {
+                file_at(&copy.root, file).canonicalize().is_ok_and(|file| file.starts_with(self.on_disk(other)))
+            };
+            if path != other && copy.stamps.keys().any(leads_there) {
+                return Err(
+                    Error::input(format!("{path} has a link into {other}")).hint(format!("add and drop {path} first"))
+                );
+            }
+        }
+        for (path, _) in named {
             added.extend(self.add(&[self.on_disk(&path).to_string_lossy().into()], parents, &Commit::No)?.0);
             dropped.extend(self.drop_copies(&[path])?);
         }

@@ -97,7 +97,7 @@ impl Repo {
                 .cause(String::from_utf8_lossy(&found.stderr).trim().trim_start_matches("fatal: "))
                 .hint("run `scruple init` to start one here"));
         };
-        let store = Store::open(&common.join("scruple"));
+        let store = Store::open(&common.join("scruple"), progress.clone());
         Ok(Self {
             folder,
             git: Git::at(&root),

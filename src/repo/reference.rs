@@ -136,6 +136,11 @@ impl Repo {
                     let snapshot = self.snapshot(&entry.commit)?;
                     self.records_mut()?.extend(snapshot.records.iter().cloned());
                 }
+                if self.find_id(typed)?.is_none() {
+                    // The store may still hold what git has lost.
+                    let held = self.store.held()?;
+                    self.records_mut()?.extend(held.into_iter().filter(|record| record.about().starts_with(typed)));
+                }
                 self.find_id(typed)
             }
             None => Ok(None),

@@ -23,9 +23,16 @@ impl Report for Collected {
         let [remove, free] = if self.dry_run { ["Would remove", "Would free"] } else { ["Removed", "Freed"] };
         self.released.iter().for_each(|version| page.line(format!("{remove} {}", version.name)));
         page.line(format!("{free} {}", size(self.freed)));
-        if !self.waiting.is_empty() {
-            let waiting = count(self.waiting.len(), "artifact");
-            page.line(format!("Kept for now, though no record names them: {waiting}; `--grace-days 0` frees them"));
+        if self.kept_as_bases > 0 {
+            page.line(format!(
+                "{} of released versions stays, because others are stored as differences from it",
+                size(self.kept_as_bases)
+            ));
+        }
+        for id in self.waiting.iter().map(|id| id.short()) {
+            page.line(format!(
+                "No record names {id}, so it goes after --grace-days; `scruple checkout {id} -o DEST` gets it back"
+            ));
         }
     }
 }
@@ -86,7 +93,7 @@ impl Report for Fsck {
         if self.problems.is_empty() {
             page.line("No damage found");
         } else if !self.affected.is_empty() {
-            page.line("Adding or importing an intact copy of each repairs the store.");
+            page.line("`scruple add` or `import` of an intact copy repairs each, and all that rest on it.");
         }
     }
 

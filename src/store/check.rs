@@ -58,10 +58,10 @@ impl Store {
         Ok(Damage { blocks_read: all.len(), bytes_read, faults, broken_packs, sound })
     }
 
-    /// The blocks of these files, as far as their block lists can be read.
-    pub(super) fn blocks_of<'a>(&self, files: impl IntoIterator<Item = &'a BlockId>) -> Result<HashSet<BlockId>> {
+    /// The blocks of an artifact, as far as its block lists can be read.
+    pub(super) fn blocks_of(&self, artifact: &Artifact) -> Result<HashSet<BlockId>> {
         let mut blocks = HashSet::new();
-        for &file in files {
+        for file in artifact.files.iter().map(|file| file.id) {
             blocks.insert(file);
             match self.list(file) {
                 Err(error) if error.fault == Fault::Damage => {}
@@ -73,13 +73,13 @@ impl Store {
 
     /// Whether the check found a sound encoding of every block that the artifact needs.
     pub fn is_intact(&self, artifact: &Artifact, damage: &Damage) -> Result<bool> {
-        Ok(self.blocks_of(artifact.files.iter().map(|file| &file.id))?.is_subset(&damage.sound))
+        Ok(self.blocks_of(artifact)?.is_subset(&damage.sound))
     }
 
     /// The space of each of these distinct artifacts, and the size of all packs.
     pub fn usage(&self, artifacts: &[&Artifact]) -> Result<(Vec<Usage>, u64)> {
         let needs = |artifact: &Artifact| -> Result<Vec<(BlockId, u64)>> {
-            let (blocks, index) = (self.blocks_of(artifact.files.iter().map(|file| &file.id))?, self.index()?);
+            let (blocks, index) = (self.blocks_of(artifact)?, self.index()?);
             let closure = index.closure(blocks, |all| &all[..all.len().min(1)]);
             let cost = |chosen: &[Location]| chosen.iter().map(|location| location.entry.footprint()).sum();
             Ok(closure.into_iter().map(|(id, chosen)| (id, cost(chosen))).collect())

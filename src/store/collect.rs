@@ -14,14 +14,14 @@ use super::index::{Location, Pack};
 use super::receipts::Mark;
 use super::{Store, durable};
 use crate::parallel::lock;
-use crate::progress::{Progress, Task, Unit};
+use crate::progress::{Task, Unit};
 use crate::record::{Artifact, ArtifactId, BlockId};
 use crate::{Error, Fault, IoContext, Result};
 
 pub struct Roots<'a> {
     /// Every artifact that a record names, anywhere.
     pub reachable: BTreeMap<ArtifactId, &'a Artifact>,
-    /// Those at a path now. They stay even if they were forgotten.
+    /// Those at a path in a work tree, or at a branch or tag. They stay even if they were forgotten.
     pub current: HashSet<ArtifactId>,
     /// How long an artifact stays after it is first found unreachable.
     pub grace: Duration,
@@ -30,6 +30,8 @@ pub struct Roots<'a> {
 #[derive(Debug, Default, serde::Serialize)]
 pub struct Collection {
     pub freed: u64,
+    /// Blocks of released artifacts that stay, because others rest on them.
+    pub kept_as_bases: u64,
     /// The artifacts that go.
     pub released: Vec<ArtifactId>,
     /// Unreachable artifacts whose grace period is not over.
@@ -38,32 +40,39 @@ pub struct Collection {
 
 impl Store {
     /// The caller must have shut out other processes before it looked for roots.
-    pub fn collect(&self, roots: &Roots, dry_run: bool, progress: &dyn Progress) -> Result<Collection> {
-        let (mut collection, mut artifacts) = (Collection::default(), self.held()?);
-        for (&id, artifact) in &roots.reachable {
-            artifacts.insert(id, artifact.files.iter().map(|file| file.id).collect());
-        }
-        let mut needed = HashSet::new();
-        for (&id, files) in &artifacts {
+    pub fn collect(&self, roots: &Roots, dry_run: bool) -> Result<Collection> {
+        let (mut collection, held) = (Collection::default(), self.held()?);
+        let mut artifacts: BTreeMap<_, _> =
+            held.iter().filter_map(|record| Some((record.about(), record.artifact()?))).collect();
+        artifacts.extend(&roots.reachable);
+        let (mut needed, mut let_go) = (HashSet::new(), HashSet::new());
+        for (&id, artifact) in &artifacts {
             let is_reachable = roots.reachable.contains_key(&id);
             let waited = self.time_of(Mark::Unreachable, id).and_then(|since| since.elapsed().ok());
             let is_over = !is_reachable && waited.unwrap_or_default() >= roots.grace;
             if is_over || self.is_forgotten(id) && !roots.current.contains(&id) {
                 collection.released.extend(self.has_held(id).then_some(id));
+                let_go.extend(self.blocks_of(artifact)?);
                 continue;
             }
             collection.waiting.extend((!is_reachable).then_some(id));
-            for &file in files {
+            for file in &artifact.files {
                 // Without its list, any block might be one of the file's.
-                if is_reachable && self.has_held(id) && !self.has_file(file)? {
+                if is_reachable && self.has_held(id) && !self.has_file(file.id)? {
                     return Err(Error::damage(format!("artifact {} is damaged, so nothing was freed", id.short()))
                         .hint("run `scruple fsck`, then add an intact copy of what it names, or `scruple forget` it"));
                 }
             }
-            needed.extend(self.blocks_of(files)?);
+            needed.extend(self.blocks_of(artifact)?);
         }
         [&mut collection.released, &mut collection.waiting].into_iter().for_each(|ids| ids.sort());
 
+        let bases = self.index().map(|index| {
+            let closure = index.closure(needed.iter().copied(), |all| &all[..all.len().min(1)]);
+            let only_bases = closure.into_iter().filter(|(id, _)| let_go.contains(id) && !needed.contains(id));
+            only_bases.flat_map(|(_, chosen)| chosen).map(|location| location.entry.footprint()).sum()
+        });
+        collection.kept_as_bases = bases?;
         let (moving, doomed) = self.sort_out(needed)?;
         let size = |path: &PathBuf| path.metadata().map_or(0, |pack| pack.len());
         let moved: u64 = moving.iter().flatten().map(|location| location.entry.footprint()).sum();
@@ -75,12 +84,13 @@ impl Store {
         for &id in roots.reachable.keys() {
             self.unmark(Mark::Unreachable, id)?;
         }
+        roots.current.iter().try_for_each(|&id| self.unmark(Mark::Forgotten, id))?;
         collection.waiting.iter().try_for_each(|&id| self.mark(Mark::Unreachable, id))?;
         for &id in &collection.released {
             [Mark::Held, Mark::Unreachable].into_iter().try_for_each(|mark| self.unmark(mark, id))?;
         }
         // One pack at a time, so that a full disk can be collected.
-        let task = Task::begin(progress, "Repacking", moved, Unit::Bytes);
+        let task = Task::begin(&*self.progress, "Repacking", moved, Unit::Bytes);
         let mut steps: Vec<_> = doomed.iter().zip(&moving).collect();
         steps.sort_by_key(|(_, kept)| kept.iter().map(|location| location.entry.footprint()).sum::<u64>());
         let mut written = HashSet::new();

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use super::{Store, durable};
 use crate::parallel::lock;
-use crate::progress::{Progress, Task, Unit};
+use crate::progress::{Task, Unit};
 use crate::{Error, IoContext, Result};
 
 /// In a repository's own folder, this file names the folder that its store has moved to.
@@ -68,46 +68,55 @@ impl Store {
         Err(Error::environment("the store was moved meanwhile").hint("run the command again"))
     }
 
+    fn wait_for(&self, others: &str, attempt: impl Fn() -> std::result::Result<(), TryLockError>) -> Result<()> {
+        let (start, notice) = (Instant::now(), std::sync::Once::new());
+        while let Err(refusal) = attempt() {
+            if let TryLockError::Error(error) = refusal {
+                return Err(error).cannot("lock", &self.root);
+            }
+            if start.elapsed() > LONGEST_WAIT {
+                return Err(Error::environment(format!("the store is still in use by {others}"))
+                    .hint("run the command again later; there is no lock to remove"));
+            }
+            if start.elapsed() > QUIET_WAIT {
+                notice.call_once(|| self.progress.warn(&format!("waiting for {others} to finish with the store")));
+            }
+            std::thread::sleep(Duration::from_millis(5));
+        }
+        self.require_unmoved()
+    }
+
     /// Keeps `gc` away for as long as this store is open.
     pub(super) fn share(&self) -> Result<()> {
         let mut held = lock(&self.users);
         if held.is_none()
             && let Some(file) = self.open_lock()?
         {
-            file.lock_shared().cannot("lock", &self.root)?;
+            self.wait_for("`scruple gc` or a move", || file.try_lock_shared())?;
             *held = Some(file);
-            self.require_unmoved()?;
         }
         Ok(())
     }
 
     /// Waits until no other process uses the store, and keeps them out while it is open.
-    pub fn shut_out_others(&self, progress: &dyn Progress) -> Result<()> {
+    pub fn shut_out_others(&self) -> Result<()> {
         durable::create_folder(&self.home)?;
         let file = self.open_lock()?.ok_or_else(|| {
             Error::environment(format!("cannot write in {}", self.root.display())).hint("check its permissions")
         })?;
-        let (start, notice) = (Instant::now(), std::sync::Once::new());
-        while let Err(refusal) = file.try_lock() {
-            if let TryLockError::Error(error) = refusal {
-                return Err(error).cannot("lock", &self.root);
-            }
-            if start.elapsed() > LONGEST_WAIT {
-                return Err(Error::environment("other scruple commands are still using the store")
-                    .hint("run the command again when they have finished; there is no lock to remove"));
-            }
-            if start.elapsed() > QUIET_WAIT {
-                notice.call_once(|| progress.warn("waiting for the other scruple commands that are using the store"));
-            }
-            std::thread::sleep(Duration::from_millis(5));
-        }
+        self.wait_for("other scruple commands", || file.try_lock())?;
         *lock(&self.users) = Some(file);
-        self.require_unmoved()?;
-        let is_other = |home: &PathBuf| *home != self.home && root_of(home) == self.root;
-        match read_paths(&self.root.join(OWNERS)).into_iter().find(is_other) {
+        // An owner that is not there may have been renamed, or be on a disk that is not mounted.
+        let (owners, is_other) = (self.root.join(OWNERS), |home: &PathBuf| {
+            *home != self.home && (!home.exists() || root_of(home) == self.root)
+        });
+        match read_paths(&owners).into_iter().find(is_other) {
             Some(other) => Err(Error::input(format!("{} also serves {}", self.root.display(), other.display()))
-                .cause("that is a copy of this repository, and may need what this one does not")
-                .hint(format!("copy the store, and put the copy's path in {}", self.home.join(LOCATION).display()))),
+                .cause("that repository may need what this one does not")
+                .hint(format!(
+                    "if it is gone for good, or is this one's old path, remove its line from {}",
+                    owners.display()
+                ))),
             None => Ok(()),
         }
     }
@@ -131,37 +140,58 @@ impl Store {
         }
     }
 
-    /// Moves the store to a new or empty folder. This `Store` must not be used afterwards.
-    pub fn move_to(&self, folder: &Path, progress: &dyn Progress) -> Result<()> {
+    /// Moves the store to a new or empty folder or, if it holds nothing, takes up the store that is
+    /// there. This `Store` must not be used afterwards.
+    pub fn move_to(&self, folder: &Path) -> Result<()> {
         durable::create_folder(folder)?;
         let folder = &folder.canonicalize().cannot("open", folder)?;
-        if *folder == self.root {
-            return Ok(());
+        let owners = read_paths(&folder.join(OWNERS));
+        let is_taken_up = !owners.is_empty() && self.pack_paths()?.is_empty();
+        if *folder != self.root {
+            let is_free = durable::list(folder)?.is_empty() || owners == [self.home.clone()] || is_taken_up;
+            if !is_free || folder.starts_with(&self.root) {
+                return Err(Error::input(format!("{} is in use", folder.display()))
+                    .hint("give each repository's store a new or empty folder"));
+            }
+            if !is_taken_up {
+                self.shut_out_others()?;
+            }
+            self.copy_to(folder)?;
+            durable::write(&self.home.join(LOCATION), format!("{}\n", folder.display()).as_bytes())?;
         }
-        if !durable::list(folder)?.is_empty() && read_paths(&folder.join(OWNERS)) != [self.home.clone()]
-            || folder.starts_with(&self.root)
-        {
-            return Err(Error::input(format!("{} is in use", folder.display()))
-                .hint("give each repository's store a new or empty folder"));
+        // The home too, where an interrupted move leaves its originals.
+        for old in [&self.root, &self.home].into_iter().filter(|old| *old != folder && !is_taken_up) {
+            let moved = contents(old)?.into_iter().filter(|file| folder.join(file).exists());
+            // Without its owners, a copy of the repository that still points there is told that it is gone.
+            for file in moved.chain([OWNERS.into()]).map(|file| old.join(file)).filter(|file| file.exists()) {
+                fs::remove_file(&file).cannot("remove", &file)?;
+            }
         }
-        self.shut_out_others(progress)?;
-        let mut files = Vec::new();
-        for part in ["packs", "held", "forgotten"] {
-            files.extend(durable::list(&self.root.join(part))?.into_iter().map(|file| (folder.join(part), file)));
-        }
-        let bytes = files.iter().filter_map(|(_, file)| file.metadata().ok()).map(|file| file.len()).sum();
+        Ok(())
+    }
+
+    fn copy_to(&self, folder: &Path) -> Result<()> {
+        let files = contents(&self.root)?;
+        let bytes = files.iter().filter_map(|file| self.root.join(file).metadata().ok()).map(|file| file.len()).sum();
         require_space(folder, bytes, "choose a larger disk, or run `scruple gc` first")?;
         self.claim(folder)?;
-        let task = Task::begin(progress, "Moving the store", bytes, Unit::Bytes);
-        for (part, file) in &files {
-            let copy = |target: &mut File| {
-                task.advance(std::io::copy(&mut File::open(file)?, target)?);
+        let task = Task::begin(&*self.progress, "Moving the store", bytes, Unit::Bytes);
+        files.iter().try_for_each(|file| {
+            durable::write_with(&folder.join(file), |target| {
+                let mut source = File::open(self.root.join(file))?;
+                task.advance(std::io::copy(&mut source, target)?);
                 // Times say which artifact came first.
-                target.set_modified(file.metadata()?.modified()?)
-            };
-            durable::write_with(&part.join(file.file_name().unwrap_or_default()), copy)?;
-        }
-        durable::write(&self.home.join(LOCATION), format!("{}\n", folder.display()).as_bytes())?;
-        files.iter().try_for_each(|(_, file)| fs::remove_file(file).cannot("remove", file))
+                target.set_modified(source.metadata()?.modified()?)
+            })
+        })
     }
+}
+
+/// The files that make up a store, relative to it.
+fn contents(root: &Path) -> Result<Vec<PathBuf>> {
+    let mut files = Vec::new();
+    for part in ["packs", "held", "forgotten"].map(Path::new) {
+        files.extend(durable::list(&root.join(part))?.iter().filter_map(|file| Some(part.join(file.file_name()?))));
+    }
+    Ok(files)
 }

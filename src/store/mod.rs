@@ -35,6 +35,7 @@ pub use ingest::{Intake, file_ids};
 pub use read::write_file;
 
 use crate::parallel::lock;
+use crate::progress::Progress;
 use crate::record::{Artifact, BlockId};
 use crate::{Error, Fault, Result};
 use batch::Pending;
@@ -44,6 +45,8 @@ pub struct Store {
     /// The repository's own folder, which may say that the store is elsewhere.
     home: PathBuf,
     root: PathBuf,
+    /// Told of waits, and of work that no caller has a name for.
+    progress: Arc<dyn Progress>,
     users: Mutex<Option<File>>,
     /// Read from the packs on first use, so commands that need no weights never pay for it.
     index: OnceLock<Result<Mutex<Index>>>,
@@ -56,10 +59,19 @@ pub struct Store {
 
 impl Store {
     /// Creates nothing until something is stored.
-    pub fn open(home: &Path) -> Arc<Self> {
+    pub fn open(home: &Path, progress: Arc<dyn Progress>) -> Arc<Self> {
         let (users, index, pending, spool, recent, is_storing) = Default::default();
-        let store =
-            Self { home: home.into(), root: home::root_of(home), users, index, pending, spool, recent, is_storing };
+        let store = Self {
+            home: home.into(),
+            root: home::root_of(home),
+            progress,
+            users,
+            index,
+            pending,
+            spool,
+            recent,
+            is_storing,
+        };
         store.announce();
         Arc::new(store)
     }

@@ -2,18 +2,18 @@
 //!
 //! Each fact is a small file named by the artifact's id.
 
-use std::collections::HashMap;
 use std::fs;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::SystemTime;
 
 use super::{Store, durable};
-use crate::record::{Artifact, ArtifactId, BlockId};
+use crate::record::{Artifact, ArtifactId, Record};
 use crate::{IoContext, Result};
 
 #[derive(Clone, Copy)]
 pub(super) enum Mark {
-    /// Lists its files. It outlives a lost pack, which tells damage from a clone without weights.
+    /// An import record for it. It outlives a lost pack, which tells damage from a clone without weights.
     Held,
     /// The user has released it.
     Forgotten,
@@ -51,11 +51,12 @@ impl Store {
     pub fn hold(&self, artifact: &Artifact) -> Result<()> {
         self.unmark(Mark::Forgotten, artifact.id)?;
         self.unmark(Mark::Unreachable, artifact.id)?;
-        if self.has_held(artifact.id) {
-            return Ok(());
+        let (file, receipt) = (self.mark_file(Mark::Held, artifact.id), Record::of_import(artifact.clone(), None, &[]));
+        if fs::read(&file).is_ok_and(|bytes| bytes == receipt.bytes()) {
+            Ok(())
+        } else {
+            durable::write(&file, receipt.bytes())
         }
-        let files: String = artifact.files.iter().map(|file| format!("{}\n", file.id)).collect();
-        durable::write(&self.mark_file(Mark::Held, artifact.id), files.as_bytes())
     }
 
     /// Whether the artifact should be here. If it cannot be read now, that is damage.
@@ -72,15 +73,16 @@ impl Store {
         self.mark_file(Mark::Forgotten, artifact).exists()
     }
 
-    /// The files of every artifact that is held.
-    pub(super) fn held(&self) -> Result<HashMap<ArtifactId, Vec<BlockId>>> {
-        let mut held = HashMap::new();
-        for path in durable::list(&self.marks(Mark::Held))? {
-            if let Some(artifact) = path.file_name().and_then(|name| ArtifactId::parse(name.to_str()?)) {
-                let files = fs::read_to_string(&path).cannot("read", &path)?;
-                held.insert(artifact, files.lines().filter_map(BlockId::parse).collect());
-            }
-        }
-        Ok(held)
+    /// A record for every artifact that is held, whether or not git knows of it. A damaged receipt
+    /// is passed over: git's own record serves for anything reachable.
+    pub fn held(&self) -> Result<Vec<Arc<Record>>> {
+        let read =
+            |path: &PathBuf| Record::parse(fs::read(path).ok()?, "").ok().filter(|record| record.artifact().is_some());
+        Ok(durable::list(&self.marks(Mark::Held))?
+            .iter()
+            .filter(|path| path.file_name().is_some_and(|name| name.len() == 64))
+            .filter_map(read)
+            .map(Arc::new)
+            .collect())
     }
 }

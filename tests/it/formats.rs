@@ -45,11 +45,11 @@ pub fn with_header(header: &str, data: &[u8]) -> Vec<u8> {
 /// Stores a file, and reads it back through a store that was opened afresh.
 fn round_trip(name: &str, bytes: &[u8]) -> (Artifact, u64) {
     let folder = tempfile::tempdir().unwrap();
-    let store = Store::open(folder.path());
+    let store = Store::open(folder.path(), Arc::new(Silent));
     let artifact =
         store.put(&Files::single(MemoryBlob::shared(name, bytes)), &Default::default(), "", &Silent).unwrap();
     store.publish().unwrap();
-    let store: Arc<Store> = Store::open(folder.path());
+    let store: Arc<Store> = Store::open(folder.path(), Arc::new(Silent));
     let files = store.files(&artifact, name).unwrap();
     assert!(files.entries[""].read_vec(0, bytes.len()).unwrap() == bytes);
     let stored = store.usage(&[&artifact]).unwrap().1;

@@ -49,6 +49,9 @@ fn another_work_trees_index_is_a_root() {
         .and_then(|()| fs::remove_dir_all(repo.path("../second/.scruple/records")))
         .unwrap();
     assert_eq!(repo.json("gc --grace-days 0")["freed"], 0);
+    fs::rename(repo.path("../second"), repo.path("../moved")).unwrap();
+    repo.refuses_to("gc --grace-days 0", &["second", "git worktree repair"]);
+    fs::rename(repo.path("../moved"), repo.path("../second")).unwrap();
     repo.git("worktree remove --force ../second");
     assert!(repo.json("gc --grace-days 0")["freed"].as_u64() > Some(60_000));
 }
@@ -66,6 +69,9 @@ fn what_nothing_names_goes_after_two_weeks() {
         }
     };
     repo.run("gc").is(0, &["Freed 0", "--grace-days"]);
+    let id = repo.json("gc")["waiting"][0].as_str().unwrap().to_owned();
+    repo.ok(&format!("checkout {id} -o ../back"));
+    assert!(repo.read("../back") == repo.read("file"));
     age(13);
     assert_eq!(repo.json("gc")["freed"], 0);
     age(15);
@@ -103,6 +109,35 @@ fn forget_frees_old_versions_and_keeps_their_records() {
 }
 
 #[test]
+fn a_version_that_is_in_use_anywhere_or_again_is_not_released() {
+    let repo = Sandbox::new();
+    for (name, seed) in [("file", 0), ("other", 0), ("other", 5), ("file", 1), ("file", 2), ("file", 3)] {
+        write_noise(&repo, name, seed);
+        repo.ok(&format!("commit -m Step {name}"));
+    }
+    repo.git("branch side HEAD~2");
+    repo.refuses_to("forget HEAD~2:file", &["in use", "branch"]);
+    let forgotten = repo.json("forget file --keep-last 1")["forgotten"].clone();
+    assert_eq!([&forgotten[0]["id"], &forgotten[1]], [&json!(repo.id("HEAD~:file")), &json!(null)]);
+    ["checkout HEAD~:file", "commit -m Restore", "checkout HEAD~:file", "commit -m Again"]
+        .into_iter()
+        .for_each(|command| _ = repo.ok(command));
+    assert_eq!(repo.json("gc")["freed"], 0);
+}
+
+#[test]
+fn damage_to_what_only_a_reflog_names_is_found_and_can_be_let_go() {
+    let repo = Sandbox::new();
+    write_noise(&repo, "file", 0);
+    repo.ok("commit -m Add file");
+    let id = repo.id("file");
+    repo.git("reset -q --hard HEAD~");
+    fs::remove_file(&repo.packs()[0]).unwrap();
+    repo.run("fsck").is(1, &[&id[..12]]);
+    [&format!("forget {id}"), "gc", "fsck"].into_iter().for_each(|command| _ = repo.ok(command));
+}
+
+#[test]
 fn a_forgotten_base_stays_while_a_difference_needs_it() {
     let repo = Sandbox::new();
     for steps in [0, 1] {
@@ -121,13 +156,13 @@ fn rebuild_goes_through_ancestors_and_confirms_ids() {
     repo.merge(LINEAR, "-o merged").is(0, &[]);
     repo.ok("quantize merged --type Q8_0 -o build.gguf");
     assert_eq!(repo.json("rebuild build.gguf")["replays"].as_array().unwrap().len(), 1);
-    for command in ["rm merged build.gguf", "forget HEAD:merged HEAD:build.gguf", "gc"] {
+    for command in ["rm merged build.gguf", "commit -m Remove", "forget HEAD~:merged HEAD~:build.gguf", "gc"] {
         repo.ok(command);
     }
-    repo.run("checkout HEAD:build.gguf -o ../out").is(2, &["scruple rebuild"]);
-    let replays = repo.json("rebuild HEAD:build.gguf")["replays"].clone();
+    repo.run("checkout HEAD~:build.gguf -o ../out").is(2, &["scruple rebuild"]);
+    let replays = repo.json("rebuild HEAD~:build.gguf")["replays"].clone();
     assert_eq!([&replays[0]["operation"], &replays[1]["operation"]], ["merge", "quantize"]);
-    repo.ok("checkout HEAD:build.gguf -o ../out");
+    repo.ok("checkout HEAD~:build.gguf -o ../out");
     assert!(repo.read("../out") == repo.read("build.gguf"));
     repo.refuses_to("rebuild base", &["added from a file"]);
 }
@@ -179,6 +214,14 @@ fn the_store_can_move_and_two_repositories_never_collect_one() {
     Sandbox::finish(repo.command("cp").args(["-a", ".", "../twin"])).is(0, &[]);
     repo.ok("-C ../twin add file");
     repo.run("gc --grace-days 0").is(2, &["also serves", "twin"]);
+    fs::rename(repo.path("../twin"), repo.path("../renamed")).unwrap();
+    repo.run("gc --grace-days 0").is(2, &["also serves", "owners"]);
+
+    // A clone takes up the store of a repository that was lost.
+    repo.git("clone -q . ../clone");
+    ["-C ../clone init --store ../disk", "-C ../clone checkout base"]
+        .into_iter()
+        .for_each(|command| _ = repo.ok(command));
 }
 
 #[test]

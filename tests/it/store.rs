@@ -197,7 +197,8 @@ fn du_gives_each_artifacts_own_cost_and_what_removing_it_frees() {
     assert!((share(0, "stored") - base).abs() < 0.001 && (share(1, "stored") - tuned).abs() < 0.001);
     assert!(share(0, "frees") < 0.001, "the fine-tune needs its base");
     repo.ok("rm model");
-    repo.ok("forget HEAD:model");
+    repo.ok("commit -m Remove");
+    repo.ok("forget HEAD~:model");
     assert!(repo.json("gc")["freed"].as_u64().unwrap().abs_diff(rows[1]["frees"].as_u64().unwrap()) < 200);
 }
 
@@ -288,7 +289,8 @@ fn no_change_to_a_pack_gives_wrong_bytes_or_a_panic() {
     let (repo, artifacts) = frozen();
     let artifacts: Vec<scruple::record::Artifact> = serde_json::from_value(artifacts.into()).unwrap();
     let read_all = || -> Vec<_> {
-        let store = scruple::store::Store::open(&repo.path(".git/scruple"));
+        let store =
+            scruple::store::Store::open(&repo.path(".git/scruple"), std::sync::Arc::new(scruple::progress::Silent));
         store.usage(&Vec::from_iter(&artifacts)).unwrap();
         let read = |artifact| {
             store.files(artifact, "")?.entries.values().map(|blob| blob.read_vec(0, blob.size() as usize)).collect()
