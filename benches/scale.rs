@@ -132,7 +132,7 @@ fn many_tensors() {
     for (seed, name) in ["a", "b"].into_iter().enumerate() {
         let entry = |at: u64| {
             (
-                format!("layers.{at}.weight"),
+                format!("layers.{}.part{}.weight", at / 100, at % 100),
                 json!({ "dtype": "BF16", "shape": [128], "data_offsets": [256 * at, 256 * at + 256] }),
             )
         };
