@@ -15,6 +15,7 @@ pub mod format;
 pub mod hub;
 pub mod merge;
 mod parallel;
+mod program;
 pub mod progress;
 pub mod quantize;
 pub mod random;

@@ -84,6 +84,11 @@ impl Hyper {
         self.mixers.len()
     }
 
+    /// The shape of its linear layers, if it has any.
+    pub fn linear_attention(&self) -> Option<LinearAttention> {
+        self.mixers.iter().find_map(|mixer| if let Mixer::Linear(shape) = mixer { Some(*shape) } else { None })
+    }
+
     pub(super) fn new(architecture: &Architecture, settings: &Settings) -> Result<Self, String> {
         let unsupported = ["scale_attn_by_inverse_layer_idx", "add_cross_attention", "use_bidirectional_attention"];
         if let Some(key) = unsupported.into_iter().find(|key| settings.flag(key)) {

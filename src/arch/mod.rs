@@ -111,6 +111,9 @@ impl Network {
     /// Writes the configuration as GGUF keys.
     pub fn describe_in(&self, metadata: &mut gguf::Metadata) {
         metadata.set(gguf::ARCHITECTURE, self.architecture.gguf);
-        self.settings.write_gguf(self.architecture, &self.hyper, metadata);
+        // Many fine-tunes drop the prediction head and keep its configuration.
+        let has_head = self.find(&format!("blk.{}.nextn.eh_proj.weight", self.hyper.layers())).is_some();
+        let hyper = Hyper { mtp_layers: if has_head { self.hyper.mtp_layers } else { 0 }, ..self.hyper.clone() };
+        self.settings.write_gguf(self.architecture, &hyper, metadata);
     }
 }

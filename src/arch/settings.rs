@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Value, json};
 
-use super::{Architecture, Hyper, Scaling};
+use super::{Architecture, Hyper, Mixer, Scaling};
 use crate::format::{Model, gguf};
 
 /// Other spellings of a key, and the one used here.
@@ -116,11 +116,10 @@ impl Settings {
         settings
     }
 
-    /// Writes the keys of a Llama-shaped model.
     pub fn write_gguf(&self, architecture: &Architecture, hyper: &Hyper, metadata: &mut gguf::Metadata) {
         let mut set = |key: &str, value: gguf::Value| metadata.set(&format!("{}.{key}", architecture.gguf), value);
         let count = |count: usize| gguf::Value::from(count as u32);
-        set("block_count", count(hyper.layers()));
+        set("block_count", count(hyper.layers() + hyper.mtp_layers));
         set("context_length", count(hyper.context));
         set("embedding_length", count(hyper.width));
         set("feed_forward_length", count(hyper.ffn));
@@ -128,7 +127,10 @@ impl Settings {
         set("attention.head_count_kv", count(hyper.kv_heads));
         set("attention.key_length", count(hyper.head_dim));
         set("attention.value_length", count(hyper.head_dim));
-        set("attention.layer_norm_rms_epsilon", hyper.eps.into());
+        set(
+            if architecture.classic { "attention.layer_norm_epsilon" } else { "attention.layer_norm_rms_epsilon" },
+            hyper.eps.into(),
+        );
         set("vocab_size", count(hyper.vocab));
         set("rope.dimension_count", count(hyper.rope.dimensions));
         set("rope.freq_base", (hyper.rope.base as f32).into());
@@ -138,6 +140,37 @@ impl Settings {
         }
         if let Scaling::Yarn { original_context, .. } = hyper.rope.scaling {
             set("rope.scaling.original_context_length", count(original_context as usize));
+        }
+        if architecture.gguf == "granite" {
+            set("attention.scale", hyper.attention_scale.into());
+            set("embedding_scale", hyper.embedding_scale.into());
+            set("residual_scale", hyper.residual_scale.into());
+            set("logit_scale", (self.number("logits_scaling").unwrap_or(1.0) as f32).into());
+        }
+        if architecture.output_norms {
+            set("attention.sliding_window", count(self.size("sliding_window", None).unwrap_or(hyper.context)));
+            set("rope.freq_base_swa", (hyper.local_rope.base as f32).into());
+            set("attn_logit_softcapping", hyper.attention_cap.unwrap_or(0.0).into());
+            set("final_logit_softcapping", hyper.logit_cap.unwrap_or(0.0).into());
+        }
+        if let Some(shape) = hyper.linear_attention() {
+            set("ssm.conv_kernel", count(shape.kernel));
+            set("ssm.state_size", count(shape.key_dim));
+            set("ssm.group_count", count(shape.key_heads));
+            set("ssm.time_step_rank", count(shape.value_heads));
+            set("ssm.inner_size", count(shape.value_heads * shape.value_dim));
+            let is_linear = |layer| matches!(hyper.mixers.get(layer), Some(Mixer::Linear(_)));
+            set("full_attention_interval", count(1 + (0..).take_while(|&layer| is_linear(layer)).count()));
+            set(
+                "attention.recurrent_layers",
+                gguf::Value::flags((0..hyper.layers() + hyper.mtp_layers).map(is_linear)),
+            );
+            let section =
+                |axis: usize| self.get("mrope_section")[axis].as_i64().unwrap_or([11, 11, 10, 0][axis]) as i32;
+            set("rope.dimension_sections", gguf::Value::integers((0..4).map(section)));
+        }
+        if hyper.mtp_layers > 0 {
+            set("nextn_predict_layers", count(hyper.mtp_layers));
         }
     }
 

@@ -11,7 +11,7 @@ pub enum Norm {
 
 #[derive(Debug)]
 pub struct Architecture {
-    /// Values of `model_type` in `config.json`.
+    /// Values of `model_type` in `config.json`. There are none if scruple can only quantize its GGUF files.
     pub model_types: &'static [&'static str],
     /// The value of `general.architecture`.
     pub gguf: &'static str,
@@ -33,6 +33,8 @@ pub struct Architecture {
     pub takes_mtp_head: bool,
     /// GGUF's name for the norm before the feed-forward block.
     pub ffn_norm: &'static str,
+    /// Its models are trained with quantization in the loop, and so take lower floors.
+    pub is_qat: bool,
 }
 
 const LLAMA: Architecture = Architecture {
@@ -48,6 +50,7 @@ const LLAMA: Architecture = Architecture {
     classic: false,
     takes_mtp_head: false,
     ffn_norm: "ffn_norm",
+    is_qat: false,
 };
 
 const QWEN2: Architecture = Architecture {
@@ -67,6 +70,10 @@ const GEMMA: Architecture = Architecture {
     scales_embedding: true,
     ..LLAMA
 };
+
+const fn quantized_only(gguf: &'static str) -> Architecture {
+    Architecture { model_types: &[], gguf, ..LLAMA }
+}
 
 static TABLE: &[Architecture] = &[
     LLAMA,
@@ -128,14 +135,28 @@ static TABLE: &[Architecture] = &[
         classic: true,
         ..LLAMA
     },
+    Architecture { is_qat: true, ..quantized_only("gemma4") },
+    quantized_only("mellum2"),
+    quantized_only("bailingmoe3"),
+    quantized_only("spark2_5"),
+    quantized_only("k2_horizon"),
 ];
 
 impl Architecture {
+    fn runnable() -> impl Iterator<Item = &'static Self> {
+        TABLE.iter().filter(|row| !row.model_types.is_empty())
+    }
+
+    /// One that the forward pass covers.
     pub fn named(name: &str, in_gguf: bool) -> Option<&'static Self> {
-        TABLE.iter().find(|row| if in_gguf { row.gguf == name } else { row.model_types.contains(&name) })
+        Self::runnable().find(|row| if in_gguf { row.gguf == name } else { row.model_types.contains(&name) })
+    }
+
+    pub fn row_for_gguf(name: &str) -> Option<&'static Self> {
+        TABLE.iter().find(|row| row.gguf == name.replace('-', "_") || (name, row.gguf) == ("mellum", "mellum2"))
     }
 
     pub fn all_names() -> String {
-        TABLE.iter().map(|row| row.model_types[0]).collect::<Vec<_>>().join(", ")
+        Self::runnable().map(|row| row.model_types[0]).collect::<Vec<_>>().join(", ")
     }
 }

@@ -280,23 +280,20 @@ pub enum Command {
         /// bf16, f16 or f32 [default: the checkpoint's own, which loses nothing]
         #[arg(long = "type", value_name = "TYPE", value_parser = |name: &str| values::dtype(name, &crate::convert::TYPES))]
         dtype: Option<Dtype>,
+        /// llama.cpp's name for the tokenizer's splitting rules [default: found from the rules]
+        #[arg(long, value_name = "NAME")]
+        pre_tokenizer: Option<String>,
         #[command(flatten)]
         build: Build,
     },
     /// Build a quantized GGUF from a checkpoint or a GGUF
-    #[command(after_help = "Example:\n  scruple quantize models/blend --type Q4_0 -o builds/blend.gguf")]
-    Quantize {
-        #[arg(value_name = "REF")]
-        reference: String,
-        /// Where to track the result
-        #[arg(short, long, value_name = "PATH.gguf")]
-        output: String,
-        /// Q8_0 or Q4_0
-        #[arg(long = "type", value_name = "TYPE", value_parser = |name: &str| values::dtype(name, &crate::quantize::TYPES))]
-        dtype: Dtype,
-        #[command(flatten)]
-        build: Build,
-    },
+    #[command(
+        after_help = "Examples:\n  scruple quantize models/blend --type Q4_K_M -o builds/blend.gguf\n  scruple quantize models/blend --size 6800 --imatrix blend.imatrix --dry-run"
+    )]
+    Quantize(Box<super::quantize::Quantize>),
+    /// Show the types of a build's tensors
+    #[command(after_help = "Example:\n  scruple audit builds/blend.gguf --big 10")]
+    Audit(super::quantize::Audit),
 
     /// Run the six validation checks on a model or GGUF
     #[command(after_help = "Example:\n  scruple verify models/blend")]

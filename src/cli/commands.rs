@@ -12,7 +12,7 @@ use crate::report::{Checkouts, Dropped, Kept, ShownDiff, Untracked};
 use crate::stitch::{fuse, map};
 use crate::verdict::duel;
 use crate::workflow::{self, Delivery, EvalOptions, FuseOptions, KldReference, Recording};
-use crate::{Error, Result, convert, diff, eval, merge, quantize, verify};
+use crate::{Error, Result, convert, diff, eval, merge, verify};
 
 impl args::Record {
     fn recording(&self) -> Recording {
@@ -38,7 +38,7 @@ impl args::Keep {
 }
 
 impl args::Build {
-    fn delivery(&self, repo: &Repo, output: &str) -> Result<Delivery> {
+    pub(super) fn delivery(&self, repo: &Repo, output: &str) -> Result<Delivery> {
         Ok(Delivery { verify: (!self.no_verify).then(|| self.checks.settings()), ..self.keep.delivery(repo, output)? })
     }
 }
@@ -121,18 +121,14 @@ fn in_repository(command: Command, repo: &mut Repo) -> Result<Output> {
             let sources: Vec<_> = [&reference, &head].into_iter().chain(&nextn).map(String::as_str).collect();
             Output::of(&workflow::graft(repo, &sources, &build.delivery(repo, &output)?)?)
         }
-        Command::Convert { reference, output, dtype, build } => Output::of(&workflow::convert(
+        Command::Convert { reference, output, dtype, pre_tokenizer, build } => Output::of(&workflow::convert(
             repo,
             &reference,
-            convert::Options { dtype },
+            convert::Options { dtype, pre_tokenizer },
             &build.delivery(repo, &output)?,
         )?),
-        Command::Quantize { reference, output, dtype, build } => Output::of(&workflow::quantize(
-            repo,
-            &reference,
-            quantize::Options { dtype },
-            &build.delivery(repo, &output)?,
-        )?),
+        Command::Quantize(args) => args.run(repo),
+        Command::Audit(args) => args.run(repo),
 
         Command::Verify { reference, golden, checks, record } => {
             Output::of(&workflow::verify(repo, &reference, golden.as_deref(), checks.settings(), record.recording())?)

@@ -2,6 +2,7 @@
 
 mod args;
 mod commands;
+mod quantize;
 mod terminal;
 mod tour;
 mod values;

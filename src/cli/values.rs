@@ -38,6 +38,11 @@ pub fn fraction(text: &str) -> Parsed<f64> {
     parsed.ok_or("write a percentage such as 30%, or a fraction from 0 to 1".into())
 }
 
+/// A percentage, or a fraction that may be above one.
+pub fn share(text: &str) -> Parsed<f64> {
+    fraction(text).or_else(|error| positive(text).ok_or(error))
+}
+
 pub fn points(text: &str) -> Parsed<f64> {
     positive(text.trim_end_matches('%'))
         .filter(|&points| points > 0.0 && points <= 100.0)

@@ -20,16 +20,18 @@ fn refuse(model: &Model, why: String) -> Error {
     Error::input(format!("cannot convert the tokenizer of {}", model.name())).cause(why)
 }
 
-fn byte_level(model: &Model, tokenizer: &Tokenizer) -> Result<Listing> {
+fn byte_level(model: &Model, tokenizer: &Tokenizer, is_named: bool) -> Result<Listing> {
     let json: Value = serde_json::from_str(&Tokenizer::checkpoint_json(model)?).unwrap_or_default();
     if json["model"]["merges"].is_null() || json["model"]["byte_fallback"] == true {
         return Err(
             refuse(model, "it is not byte-level BPE, and has no SentencePiece tokenizer.model".into()).hint(ELSEWHERE)
         );
     }
-    let splitter = Pretokenizer::matching(&json).ok_or_else(|| {
-        refuse(model, format!("llama.cpp has no name that scruple knows for {}", json["pre_tokenizer"])).hint(ELSEWHERE)
-    })?;
+    let splitter =
+        Pretokenizer::matching(&json).or(Pretokenizer::named("gpt-2").filter(|_| is_named)).ok_or_else(|| {
+            refuse(model, format!("llama.cpp has no name that scruple knows for {}", json["pre_tokenizer"]))
+                .hint("if llama.cpp has one, give it to `scruple convert --pre-tokenizer NAME`")
+        })?;
     let merges: Vec<String> = json["model"]["merges"].as_array().into_iter().flatten().filter_map(merge_text).collect();
     if merges.is_empty() {
         return Err(refuse(model, "it has no merges".into()).hint("fetch tokenizer.json again"));
@@ -48,10 +50,10 @@ fn byte_level(model: &Model, tokenizer: &Tokenizer) -> Result<Listing> {
     Ok(listing)
 }
 
-pub fn describe(model: &Model, rows: usize, metadata: &mut gguf::Metadata) -> Result<()> {
+pub fn describe(model: &Model, rows: usize, pre_tokenizer: Option<&str>, metadata: &mut gguf::Metadata) -> Result<()> {
     let tokenizer = Tokenizer::open(model)?;
-    let Listing { mut pieces, rules } =
-        older_files::sentencepiece(&model.files)?.map_or_else(|| byte_level(model, &tokenizer), Ok)?;
+    let Listing { mut pieces, rules } = older_files::sentencepiece(&model.files)?
+        .map_or_else(|| byte_level(model, &tokenizer, pre_tokenizer.is_some()), Ok)?;
     if pieces.len() > rows {
         let beyond = text::some_of(&pieces[rows..].iter().map(|piece| &piece.text).collect::<Vec<_>>());
         return Err(refuse(
@@ -65,7 +67,7 @@ pub fn describe(model: &Model, rows: usize, metadata: &mut gguf::Metadata) -> Re
     match rules {
         Rules::ByteLevel { splitter, merges } => {
             metadata.set(keys::MODEL, "gpt2");
-            metadata.set(keys::PRETOKENIZER, splitter.names[0]);
+            metadata.set(keys::PRETOKENIZER, pre_tokenizer.unwrap_or(splitter.names[0]));
             metadata.set(keys::MERGES, gguf::Value::texts(merges));
         }
         Rules::SentencePiece { space_prefix } => {

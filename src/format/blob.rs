@@ -10,7 +10,7 @@ use std::sync::Arc;
 use serde_json::Value;
 
 use super::Hint;
-use crate::record::BlockId;
+use crate::record::{BlockId, WeightsId};
 use crate::{Error, IoContext, Result, text};
 
 /// Python writes `Infinity` and `NaN`, which JSON lacks. They travel as strings that start with this.
@@ -136,11 +136,13 @@ pub struct Files {
     /// What messages call the artifact.
     pub name: String,
     pub entries: BTreeMap<String, Arc<dyn Blob>>,
+    /// Known once the artifact is stored.
+    pub weights: Option<WeightsId>,
 }
 
 impl Files {
     pub fn single(blob: Arc<dyn Blob>) -> Self {
-        Self { name: blob.name().into(), entries: [(String::new(), blob)].into() }
+        Self { name: blob.name().into(), entries: [(String::new(), blob)].into(), weights: None }
     }
 
     /// What messages call the file at `path` in the artifact called `name`.

@@ -6,7 +6,7 @@
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
-use super::{Blob, Files, Formula, Hint, Tensor, TensorInfo};
+use super::{Blob, Files, Formula, Hint, Model, Tensor, TensorInfo};
 use crate::Result;
 use crate::parallel::spans;
 use crate::tensor::{BLOCK_ELEMENTS, Dtype};
@@ -19,6 +19,9 @@ pub trait Build {
     fn warnings(&self) -> Vec<String> {
         Vec::new()
     }
+
+    /// Offers an earlier output of the same operation on the same inputs, whose tensors it may take.
+    fn reuse(&mut self, _earlier: &Model) {}
 
     /// The output, which is computed as it is read.
     fn output(&self) -> Result<Files>;

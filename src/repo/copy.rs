@@ -137,7 +137,7 @@ impl Copy {
                 }),
             )
         };
-        Files { name: self.name.clone(), entries: self.stamps.iter().map(blob).collect() }
+        Files { name: self.name.clone(), entries: self.stamps.iter().map(blob).collect(), weights: None }
     }
 
     /// Refuses if any file was written, added or removed since the scan.

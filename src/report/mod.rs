@@ -7,11 +7,13 @@ mod keep;
 mod lineage;
 mod make;
 mod page;
+mod quantize;
 mod space;
 
 pub use diff::ShownDiff;
 pub use keep::{Checkouts, Dropped, Kept, Untracked};
 pub use page::{Page, printable};
+pub use quantize::{Floors, ShownAudit, ShownPlan};
 
 /// What a command that ran to its end concluded. Each is an exit code.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -185,6 +185,11 @@ fn describe(files: &Files, layouts: &[Layout], stored: &[(BlockList, Sha256)]) -
     let kind = match weights {
         None => Kind::Data,
         Some(_)
+            if layouts.iter().any(|layout| matches!(&layout.container, Container::Gguf(keys) if keys.is_imatrix())) =>
+        {
+            Kind::Data
+        }
+        Some(_)
             if layouts
                 .iter()
                 .all(|layout| layout.tensors.is_empty() || matches!(layout.container, Container::Gguf(_))) =>

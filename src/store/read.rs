@@ -161,7 +161,11 @@ impl Store {
             let blob = StoredFile { store: self.clone(), name, list, copy: self.spooled(file.id) };
             Ok((file.path.clone(), Arc::new(blob)))
         };
-        Ok(Files { name: name.into(), entries: artifact.files.iter().map(open).collect::<Result<_>>()? })
+        Ok(Files {
+            name: name.into(),
+            entries: artifact.files.iter().map(open).collect::<Result<_>>()?,
+            weights: artifact.weights,
+        })
     }
 
     /// Opens one stored file.

@@ -66,10 +66,10 @@ dtypes! {
     I16: 1 / 2, true, Some(25), Some(float::decode_i16), None;
     I32: 1 / 4, true, Some(26), Some(float::decode_i32), None;
     I64: 1 / 8, true, Some(27), Some(float::decode_i64), None;
-    Q4_0: 32 / 18, false, Some(2), Some(quant::legacy::decode_q4_0), Some(quant::legacy::encode_q4_0);
-    Q4_1: 32 / 20, false, Some(3), Some(quant::legacy::decode_q4_1), None;
-    Q5_0: 32 / 22, false, Some(6), Some(quant::legacy::decode_q5_0), None;
-    Q5_1: 32 / 24, false, Some(7), Some(quant::legacy::decode_q5_1), None;
+    Q4_0: 32 / 18, false, Some(2), Some(quant::legacy::decode_q4_0), Some(quant::legacy::encode_rounded::<false, false>);
+    Q4_1: 32 / 20, false, Some(3), Some(quant::legacy::decode_q4_1), Some(quant::legacy::encode_rounded::<true, false>);
+    Q5_0: 32 / 22, false, Some(6), Some(quant::legacy::decode_q5_0), Some(quant::legacy::encode_rounded::<false, true>);
+    Q5_1: 32 / 24, false, Some(7), Some(quant::legacy::decode_q5_1), Some(quant::legacy::encode_rounded::<true, true>);
     Q8_0: 32 / 34, false, Some(8), Some(quant::legacy::decode_q8_0), Some(quant::legacy::encode_q8_0);
     Q8_1: 32 / 36, false, Some(9), None, None;
     Q2_K: 256 / 84, false, Some(10), Some(quant::k::decode_q2_k), None;
@@ -187,6 +187,7 @@ impl Dtype {
         quant::finite_test(self)
     }
 
+    /// For a type that is written by rounding alone. [`Dtype::encode`] covers those that need a search too.
     pub fn encoder(self) -> Option<Encoder> {
         self.row().encoder
     }

@@ -13,7 +13,7 @@ use crate::repo::{Reference, Repo};
 use crate::stitch::fuse::{self, Fusion};
 use crate::stitch::map::Map;
 use crate::tensor::layer_of;
-use crate::{Error, Fault, Result, convert, diff, quantize, text};
+use crate::{Error, Fault, Result, convert, diff, text};
 
 const MAX_RECIPE_BYTES: usize = 4 << 20;
 
@@ -105,11 +105,11 @@ pub fn plan_merge(repo: &mut Repo, recipe: &Path, options: &merge::Options) -> R
     Ok(MergePlan { merges })
 }
 
-fn resolve_all(repo: &mut Repo, typed: &[&str]) -> Result<Vec<Reference>> {
+pub(super) fn resolve_all(repo: &mut Repo, typed: &[&str]) -> Result<Vec<Reference>> {
     typed.iter().map(|typed| repo.resolve(typed)).collect()
 }
 
-fn make_one(
+pub(super) fn make_one(
     repo: &mut Repo,
     operation: Make,
     references: Vec<Reference>,
@@ -128,18 +128,6 @@ pub fn convert(repo: &mut Repo, source: &str, options: convert::Options, deliver
     delivery.check(repo)?;
     let references = resolve_all(repo, &[source])?;
     make_one(repo, Make::Convert(options), references, delivery, format!("Convert to {}", delivery.path))
-}
-
-pub fn quantize(repo: &mut Repo, source: &str, options: quantize::Options, delivery: &Delivery) -> Result<Made> {
-    delivery.check(repo)?;
-    let references = resolve_all(repo, &[source])?;
-    make_one(
-        repo,
-        Make::Quantize(options),
-        references,
-        delivery,
-        format!("Quantize to {} as {}", delivery.path, options.dtype),
-    )
 }
 
 /// `sources` are the trunk, the head's donor, and optionally a donor for the `nextn` tensors.

@@ -21,7 +21,7 @@ pub enum Make {
     Fuse(fuse::Recipe),
     Graft,
     Convert(convert::Options),
-    Quantize(quantize::Options),
+    Quantize(quantize::Recipe),
 }
 
 impl Make {
@@ -67,14 +67,8 @@ impl Make {
             Self::Merge(recipe) => Box::new(merge::Merge::plan(recipe, inputs)?),
             Self::Fuse(recipe) => Box::new(fuse::Fusion::plan(recipe, &models()?)?),
             Self::Graft => Box::new(graft::plan(&models()?)?),
-            Self::Convert(options) => Box::new(convert::plan(&only()?, *options)?),
-            Self::Quantize(options) => {
-                let mut model = only()?;
-                if !model.is_gguf() {
-                    model = convert::plan(&model, convert::Options::default())?.into_model()?;
-                }
-                Box::new(quantize::plan(&model, *options)?)
-            }
+            Self::Convert(options) => Box::new(convert::plan(&only()?, options)?),
+            Self::Quantize(recipe) => Box::new(quantize::plan(recipe, inputs)?),
         })
     }
 }
@@ -179,6 +173,23 @@ fn built_before(repo: &mut Repo, recipe: RecipeId) -> Result<Option<Artifact>> {
     Ok(None)
 }
 
+/// Stored quantizations of these very inputs, whose tensors need not be encoded again.
+fn earlier_builds(repo: &mut Repo, make: &Make, inputs: &[Input]) -> Result<Vec<Model>> {
+    let Make::Quantize(wanted) = make else { return Ok(Vec::new()) };
+    let (store, mut models) = (repo.store.clone(), Vec::new());
+    for record in repo.records()?.iter().filter(|record| record.operation == Operation::Quantize) {
+        if let Ok(Some(earlier @ Make::Quantize(recipe))) = &Make::of(record)
+            && record.recipe == Some(earlier.recipe(inputs))
+            && recipe.encodes_like(wanted)
+            && let Some(artifact) = record.artifact()
+            && store.has(artifact)?
+        {
+            models.extend(Model::open(store.files(artifact, &format!("the earlier build {}", artifact.id.short()))?));
+        }
+    }
+    Ok(models)
+}
+
 pub fn make(repo: &mut Repo, stages: &[Stage], delivery: &Delivery, message: String) -> Result<Made> {
     let planned = rehearse(repo, stages)?;
     let mut change = Change::default();
@@ -190,7 +201,7 @@ pub fn make(repo: &mut Repo, stages: &[Stage], delivery: &Delivery, message: Str
         };
         let sources = stage.inputs.iter().map(adopt).collect::<Result<Vec<_>>>()?;
         // The output must come from the very bytes that its record names.
-        let build = if stage.inputs.iter().all(|input| matches!(input, StageInput::Given(Reference::Stored(_)))) {
+        let mut build = if stage.inputs.iter().all(|input| matches!(input, StageInput::Given(Reference::Stored(_)))) {
             rehearsed
         } else {
             stage.make.plan(
@@ -208,6 +219,7 @@ pub fn make(repo: &mut Repo, stages: &[Stage], delivery: &Delivery, message: Str
         let artifact = match earlier {
             Some(artifact) => artifact,
             None => {
+                earlier_builds(repo, &stage.make, &inputs)?.iter().for_each(|earlier| build.reuse(earlier));
                 let (files, is_last) = (build.output()?, outputs.len() + 1 == stages.len());
                 let intake = (is_last && delivery.checkout)
                     .then(|| repo.intake_for(&delivery.path, files.size()))

@@ -8,17 +8,19 @@ mod golden;
 mod lineage;
 mod make;
 mod other_runtime;
+mod quantizing;
 mod rebuild;
 mod scoring;
 mod verdicts;
 mod verification;
 
 pub use building::{
-    FuseOptions, Fused, MergePlan, Proposal, convert, fuse, graft, merge, plan_fuse, plan_merge, propose, quantize,
+    FuseOptions, Fused, MergePlan, Proposal, convert, fuse, graft, merge, plan_fuse, plan_merge, propose,
 };
 pub use golden::{GoldenCheck, GoldenChecks, add_golden, check_goldens, regenerate_golden};
 pub use lineage::{Lineage, Log, Shown, Summary, Trace, graph, log, show, trace};
 pub use make::{Delivery, Made};
+pub use quantizing::{Quantized, audit, plan_quantize, quantize, read_labels, read_predictions};
 pub use rebuild::{Rebuilt, rebuild};
 pub use scoring::{BatteryAdded, EvalOptions, Evaluated, Reference as KldReference, add_battery, eval};
 pub use verdicts::{Dueled, Gate, duel, gate, ledger};

@@ -22,15 +22,6 @@ pub fn shell(repo: &Repo, command: &str) -> Command {
     shell
 }
 
-fn llama_perplexity() -> Option<PathBuf> {
-    let on_path = || {
-        std::env::split_paths(&std::env::var_os("PATH")?)
-            .map(|folder| folder.join("llama-perplexity"))
-            .find(|path| path.is_absolute() && path.is_file())
-    };
-    std::env::var_os("LLAMA_PPL").filter(|path| !path.is_empty()).map(PathBuf::from).or_else(on_path)
-}
-
 /// Writes the model into `folder`, and returns the path that a runtime is given.
 fn export(repo: &Repo, model: &Model, folder: &Path) -> Result<PathBuf> {
     let task = Task::begin(&*repo.progress, "Writing a copy to run", model.files.size(), Unit::Bytes);
@@ -59,7 +50,10 @@ fn run(mut command: Command) -> Result<(Output, String)> {
 
 /// The user's command if there is one, or else llama.cpp for a GGUF file.
 pub fn forward(repo: &Repo, model: &Model) -> Result<Option<Finding>> {
-    let (own, llama) = (repo.setting(FORWARD_SETTING)?, llama_perplexity().filter(|_| model.is_gguf()));
+    let (own, llama) = (
+        repo.setting(FORWARD_SETTING)?,
+        crate::program::find("llama-perplexity", "LLAMA_PPL").filter(|_| model.is_gguf()),
+    );
     if own.is_none() && llama.is_none() {
         return Ok(None);
     }

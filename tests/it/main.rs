@@ -5,6 +5,7 @@ mod tiny;
 
 mod adapters;
 mod bad_input;
+mod budget;
 mod damage;
 mod diff;
 mod faults;

@@ -81,7 +81,7 @@ fn equal_tokenizers_and_routes_give_the_same_file() {
         let mut ids = Vec::new();
         for (source, level) in [("strings", "baseline"), ("pairs", "avx2"), ("converted.gguf", "best")] {
             repo.environment.insert("SCRUPLE_SIMD", level.into());
-            ids.push(repo.json(&format!("quantize {source} --type {dtype} -o out.gguf"))["id"].clone());
+            ids.push(repo.json(&format!("quantize {source} --type {dtype} -o out.gguf"))["weights"].clone());
         }
         assert_eq!((&ids[0], &ids[0]), (&ids[1], &ids[2]));
     }
@@ -105,12 +105,14 @@ fn what_cannot_be_converted_is_refused_by_name() {
     {
         repo.refuses_to(&format!("convert {model} -o out.gguf"), &[word]);
     }
+    repo.ok("convert split --pre-tokenizer falcon -o out.gguf --no-verify");
+    assert_eq!(Gguf::open(&repo, "out.gguf").content.metadata["tokenizer.ggml.pre"].to_string().unwrap(), "falcon");
 }
 
 #[test]
 fn a_weight_that_is_not_finite_does_not_vanish_in_quantization() {
     let repo = Sandbox::with(&[("model", &Tiny::new().edited(|model| model.values(crate::tiny::UP)[40] = f32::NAN))]);
-    for dtype in ["Q8_0", "Q4_0"] {
+    for dtype in ["Q8_0", "Q4_0", "IQ4_NL"] {
         repo.run(&format!("quantize model --type {dtype} -o out.gguf")).is(1, &["blk.0.ffn_up.weight holds NaN"]);
     }
 }

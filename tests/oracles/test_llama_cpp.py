@@ -133,14 +133,24 @@ def test_every_architecture_runs_from_a_stock_gguf(repo, tmp_path):
         )
         forward.write_logits(model, torch.randint(3, 600, (70,)), tmp_path / "cases" / f"{name}.safetensors")
         assert repo.scruple(f"verify {tmp_path / 'cases' / name}")["outcome"] == "PASS"
+        # Our build must give the same logits as the stock one, in llama.cpp and in scruple.
+        own_path = tmp_path / "cases" / f"own-{name}"
+        repo.scruple(f"convert {tmp_path / name} -o tiny.gguf")
+        shutil.copy(repo / "tiny.gguf", own_path)
+        shutil.copy(tmp_path / "cases" / f"{name}.safetensors", f"{own_path}.safetensors")
+        own, stock = tensors(own_path), tensors(tmp_path / "cases" / name)
+        # These come from transcendental functions, whose last bit differs between libraries.
+        for computed in [name for name in stock if name.endswith(("rope_freqs.weight", "ssm_a"))]:
+            ours, theirs = (np.frombuffer(found.pop(computed)[1], np.float32) for found in (own, stock))
+            assert ours == pytest.approx(theirs, rel=1e-6)
+        assert own == stock, name
+        figures = [
+            figure(repo.llama("perplexity", f"-m {build} -c 128 {EXACT} --chunks 2"), "PPL")
+            for build in (own_path, tmp_path / "cases" / name)
+        ]
+        assert figures[0] == pytest.approx(figures[1], rel=1e-5), name
         if model_type in ("llama", "mistral"):
-            repo.scruple(f"convert {tmp_path / name} -o tiny.gguf")
-            own, stock = tensors(repo / "tiny.gguf"), tensors(tmp_path / "cases" / name)
-            divisors = [
-                np.frombuffer(found.pop("rope_freqs.weight", (0, b""))[1], np.float32) for found in (own, stock)
-            ]
-            assert own == stock and divisors[0] == pytest.approx(divisors[1], rel=1e-6)
-            assert_same_keys(repo / "tiny.gguf", tmp_path / "cases" / name, "tokenizer.")
+            assert_same_keys(own_path, tmp_path / "cases" / name, "tokenizer.")
     repo.check_forward(tmp_path / "cases")
 
     # Equal perplexity needs equal tokens, so this checks the SentencePiece vocabulary and BOS too.

@@ -6,12 +6,13 @@ mod write;
 
 pub use metadata::{Metadata, Value};
 pub(super) use read::parse;
-pub use write::{Cast, cast_file, file};
+pub use write::{Cast, cast_file, file, header_bytes, padded_bytes};
 
 use super::TensorInfo;
+use crate::record::WeightsId;
 use crate::tensor::Dtype;
 
-pub(super) const MAGIC: &[u8] = b"GGUF";
+pub const MAGIC: &[u8] = b"GGUF";
 const DEFAULT_ALIGNMENT: u64 = 32;
 
 pub const ARCHITECTURE: &str = "general.architecture";
@@ -20,25 +21,58 @@ pub const FILE_TYPE: &str = "general.file_type";
 pub const QUANTIZATION_VERSION: &str = "general.quantization_version";
 
 /// `general.file_type` labels a file by its main tensor type, in a numbering of its own.
-const FILE_TYPES: [(Dtype, u32); 5] =
-    [(Dtype::F32, 0), (Dtype::F16, 1), (Dtype::Q4_0, 2), (Dtype::Q8_0, 7), (Dtype::BF16, 32)];
+const FILE_TYPES: [(Dtype, u32); 3] = [(Dtype::F32, 0), (Dtype::F16, 1), (Dtype::BF16, 32)];
 
 impl Metadata {
+    pub fn is_imatrix(&self) -> bool {
+        self.text("general.type").is_some_and(|kind| kind == "imatrix")
+    }
+
+    /// Names the model that this file was made from. A rehearsal, which has no key yet, takes the same space.
+    pub fn set_source(&mut self, weights: Option<WeightsId>) {
+        self.set("scruple.source.weights", weights.unwrap_or(WeightsId([0; 32])).to_string().as_str());
+    }
+
+    pub fn set_file_type(&mut self, label: u32) {
+        self.set(QUANTIZATION_VERSION, 2_u32);
+        self.set(FILE_TYPE, label);
+    }
+
     pub fn main_type(&self) -> Option<Dtype> {
         let label = self.get(FILE_TYPE)?.as_integer()?;
         FILE_TYPES.iter().find(|(_, known)| u64::from(*known) == label).map(|&(dtype, _)| dtype)
     }
 
     pub fn set_main_type(&mut self, main: Dtype) {
-        self.set(QUANTIZATION_VERSION, 2_u32);
-        if let Some(&(_, label)) = FILE_TYPES.iter().find(|(dtype, _)| *dtype == main) {
-            self.set(FILE_TYPE, label);
-        }
+        FILE_TYPES.iter().filter(|(dtype, _)| *dtype == main).for_each(|&(_, label)| self.set_file_type(label));
     }
 }
 
 /// Matrices that llama.cpp needs in floating point, by a part of their name.
-const KEPT: [&str; 10] = [
+const KEPT: &[&str] = &[
+    "engram_gate.weight",
+    "conv2d_spatial.weight",
+    "conv_dw",
+    "indexer.k_proj.weight",
+    "indexer.q_proj.weight",
+    ".position_embd",
+    ".rel_pos",
+    ".patch_embd",
+    ".patch_merger",
+    "time_mix_first.",
+    "time_mix_w0.",
+    "time_mix_w1.",
+    "time_mix_w2.",
+    "time_mix_v0.",
+    "time_mix_v1.",
+    "time_mix_v2.",
+    "time_mix_a0.",
+    "time_mix_a1.",
+    "time_mix_a2.",
+    "time_mix_g1.",
+    "time_mix_g2.",
+    "time_mix_decay_w",
+    "time_mix_lerp_fused.",
     "_norm.weight",
     "ffn_gate_inp.weight",
     "ssm_conv1d",

@@ -6,7 +6,7 @@ use super::metadata::kind;
 use super::{ALIGNMENT, DEFAULT_ALIGNMENT, MAGIC, Metadata, Value};
 use crate::Result;
 use crate::format::output::{Build, Declared, OutputFile, OutputTensor};
-use crate::format::{Blob, Description, Files, Model, Tensor};
+use crate::format::{Blob, Description, Files, Model, Tensor, TensorInfo};
 use crate::tensor::Dtype;
 
 fn put_count(header: &mut Vec<u8>, count: usize) {
@@ -30,11 +30,7 @@ fn put_value(header: &mut Vec<u8>, value: &Value) {
     }
 }
 
-/// One whole file at the default alignment, even if the metadata came from a split one.
-///
-/// # Panics
-/// If a tensor's dtype has no ggml id.
-pub fn file(name: &str, metadata: &Metadata, tensors: Vec<OutputTensor>) -> Arc<dyn Blob> {
+fn header<'a>(metadata: &Metadata, tensors: impl ExactSizeIterator<Item = &'a TensorInfo>) -> Vec<u8> {
     let keys: Vec<_> = metadata.0.iter().filter(|(key, _)| key != ALIGNMENT && !key.starts_with("split.")).collect();
     let mut header = MAGIC.to_vec();
     header.extend(3_u32.to_le_bytes());
@@ -46,15 +42,33 @@ pub fn file(name: &str, metadata: &Metadata, tensors: Vec<OutputTensor>) -> Arc<
         put_value(&mut header, value);
     }
     let mut offset = 0_u64;
-    for OutputTensor { info, .. } in &tensors {
+    for info in tensors {
         put_bytes(&mut header, info.name.as_bytes());
         header.extend((info.shape.len() as u32).to_le_bytes());
         info.shape.iter().rev().for_each(|&dimension| put_count(&mut header, dimension));
         header.extend(info.dtype.ggml_id().expect("a type that GGUF can hold").to_le_bytes());
         header.extend(offset.to_le_bytes());
-        offset += info.bytes().next_multiple_of(DEFAULT_ALIGNMENT);
+        offset += padded_bytes(info, info.dtype);
     }
-    OutputFile::shared(name, header, tensors, DEFAULT_ALIGNMENT)
+    header
+}
+
+/// What a tensor takes in a file if it has this type.
+pub fn padded_bytes(info: &TensorInfo, dtype: Dtype) -> u64 {
+    (dtype.bytes_for(info.elements()) as u64).next_multiple_of(DEFAULT_ALIGNMENT)
+}
+
+/// What a file takes besides its tensors. Their types make no difference to it.
+pub fn header_bytes<'a>(metadata: &Metadata, tensors: impl ExactSizeIterator<Item = &'a TensorInfo>) -> u64 {
+    (header(metadata, tensors).len() as u64).next_multiple_of(DEFAULT_ALIGNMENT)
+}
+
+/// One whole file at the default alignment, even if the metadata came from a split one.
+///
+/// # Panics
+/// If a tensor's dtype has no ggml id.
+pub fn file(name: &str, metadata: &Metadata, tensors: Vec<OutputTensor>) -> Arc<dyn Blob> {
+    OutputFile::shared(name, header(metadata, tensors.iter().map(|tensor| &tensor.info)), tensors, DEFAULT_ALIGNMENT)
 }
 
 /// A file that holds each tensor as the type beside it.
@@ -64,6 +78,7 @@ pub fn cast_file(name: &str, metadata: &Metadata, tensors: &[(Tensor, Dtype)]) -
 }
 
 /// The whole of an operation that only chooses tensors and their types.
+#[derive(Clone)]
 pub struct Cast {
     pub name: String,
     pub metadata: Metadata,

@@ -2,6 +2,8 @@
 
 use half::f16;
 
+use super::fitted::Fitted;
+use super::schemes::pack_small;
 use super::{decode, scale};
 use crate::tensor::simd::vectorized;
 
@@ -115,21 +117,49 @@ pub fn encode_q8_0(values: &[f32], bytes: &mut [u8]) {
     }
 }
 
-pub fn encode_q4_0(values: &[f32], bytes: &mut [u8]) {
+/// The first value of the largest magnitude.
+#[inline(always)]
+fn signed_peak(values: &[f32; 32]) -> f32 {
+    let (peak, mut at_peak) = (peak(values).to_bits(), 0_u32);
+    for (i, value) in values.iter().enumerate() {
+        at_peak |= u32::from(value.abs().to_bits() == peak) << i;
+    }
+    if peak == 0 { 0.0 } else { values[at_peak.trailing_zeros() as usize % 32] }
+}
+
+/// The least and the greatest, compared as integers so that it vectorizes. A NaN is one of them.
+#[inline(always)]
+fn extremes(values: &[f32; 32]) -> [f32; 2] {
+    let flip = |bits: i32| bits ^ (bits >> 31 & i32::MAX);
+    let (mut least, mut most) = (i32::MAX, i32::MIN);
+    for value in values {
+        let key = flip(value.to_bits().cast_signed());
+        (least, most) = (least.min(key), most.max(key));
+    }
+    [f32::from_bits(flip(least).cast_unsigned()), f32::from_bits(flip(most).cast_unsigned())]
+}
+
+/// Q4_0, Q4_1, Q5_0 and Q5_1 without a search.
+pub fn encode_rounded<const HAS_OFFSET: bool, const HAS_FIFTH: bool>(values: &[f32], bytes: &mut [u8]) {
+    let top: u8 = if HAS_FIFTH { 31 } else { 15 };
+    let size = 18 + 2 * usize::from(HAS_OFFSET) + 4 * usize::from(HAS_FIFTH);
     vectorized! {
-        for (values, block) in values.as_chunks::<32>().0.iter().zip(bytes.as_chunks_mut::<18>().0) {
-            // The first value of the largest magnitude maps to -8, the end with the extra code.
-            let peak = peak(values).to_bits();
-            let mut at_peak = 0_u32;
-            for (i, value) in values.iter().enumerate() {
-                at_peak |= u32::from(value.abs().to_bits() == peak) << i;
+        for (values, block) in values.as_chunks::<32>().0.iter().zip(bytes.chunks_exact_mut(size)) {
+            let (d, least, bias) = if HAS_OFFSET {
+                let [least, most] = extremes(values);
+                ((most - least) / f32::from(top), least, 0.5)
+            } else {
+                // The peak maps to the negative end, which has the extra code.
+                let half = f32::from(top / 2 + 1);
+                (signed_peak(values) / -half, 0.0, half + 0.5)
+            };
+            let (inverse, mut codes) = (if d == 0.0 { 0.0 } else { 1.0 / d }, [0; 32]);
+            for (code, value) in codes.iter_mut().zip(values) {
+                *code = low_byte(((value - least) * inverse + bias).trunc()).min(top);
             }
-            let signed_peak = if peak == 0 { 0.0 } else { values[at_peak.trailing_zeros() as usize % 32] };
-            let inverse = put_scale(block, signed_peak / -8.0);
-            let code = |value: f32| low_byte((value * inverse + 8.5).trunc()).min(15);
-            for i in 0..16 {
-                block[2 + i] = code(values[i]) | code(values[i + 16]) << 4;
-            }
+            let (scale, minimum) = (f16::from_f32_const(d), -f16::from_f32_const(least));
+            block.fill(0);
+            pack_small::<HAS_OFFSET, HAS_FIFTH>(&Fitted { scale, minimum, scales: &[], minimums: &[], codes: &codes }, block);
         }
     }
 }

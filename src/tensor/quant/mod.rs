@@ -1,8 +1,11 @@
 //! ggml's block types. Decoders give the same bits as ggml's.
 
+mod fitted;
 pub mod iq4;
 pub mod k;
 pub mod legacy;
+mod schemes;
+mod search;
 
 use half::f16;
 

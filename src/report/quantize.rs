@@ -1,0 +1,108 @@
+//! The types in a build, as planned or as found.
+
+use serde::Serialize;
+
+use super::page::{percent, size, word};
+use super::{Conclusion, Page, Report};
+use crate::quantize::audit::{Audit, Audited};
+use crate::quantize::{Choice, Limits};
+use crate::workflow::Quantized;
+
+#[derive(Serialize)]
+pub struct ShownPlan<T> {
+    #[serde(flatten)]
+    pub shown: T,
+    #[serde(skip)]
+    pub lists_tensors: bool,
+}
+
+#[derive(Serialize)]
+pub struct ShownAudit {
+    #[serde(flatten)]
+    pub audit: Audit,
+    #[serde(skip)]
+    pub largest: usize,
+    #[serde(skip)]
+    pub lists_layers: bool,
+}
+
+#[derive(Serialize)]
+pub struct Floors {
+    pub classes: Vec<Limits>,
+}
+
+fn write_types(audit: &Audit, page: &mut Page) {
+    let rows = audit.types.iter().map(|row| [row.dtype.to_string(), row.tensors.to_string(), size(row.bytes)]);
+    page.table(2, ["type", ">tensors", ">size"], rows);
+    let bits = 8.0 * audit.size as f64 / audit.types.iter().map(|row| row.elements).sum::<usize>().max(1) as f64;
+    page.line(format!("  {} in all ({} bytes), {bits:.2} bits a weight", size(audit.size), audit.size));
+}
+
+fn write_tensors<'a>(tensors: impl Iterator<Item = &'a Audited>, page: &mut Page) {
+    let rows = tensors.map(|row| [row.name.clone(), word(&row.class), row.dtype.to_string(), size(row.bytes)]);
+    page.table(2, ["tensor", "class", "type", ">size"], rows);
+    page.gap();
+}
+
+fn write_choice(choice: &Choice, lists_tensors: bool, page: &mut Page) {
+    if lists_tensors {
+        write_tensors(choice.audit.tensors.iter(), page);
+    }
+    write_types(&choice.audit, page);
+    if let Some(budget) = choice.budget {
+        page.line(format!(
+            "  {} of the budget, with {} to spare",
+            percent(choice.audit.size as usize, budget as usize),
+            size(budget - choice.audit.size)
+        ));
+    }
+}
+
+impl Report for ShownPlan<Choice> {
+    fn write(&self, page: &mut Page) {
+        write_choice(&self.shown, self.lists_tensors, page);
+    }
+}
+
+impl Report for ShownPlan<Quantized> {
+    fn write(&self, page: &mut Page) {
+        write_choice(&self.shown.plan, self.lists_tensors, page);
+        self.shown.made.write(page);
+    }
+
+    fn conclusion(&self) -> Conclusion {
+        self.shown.made.conclusion()
+    }
+}
+
+impl Report for ShownAudit {
+    fn write(&self, page: &mut Page) {
+        if self.lists_layers {
+            for layer in self.audit.tensors.chunk_by(|a, b| a.layer == b.layer) {
+                let pairs: Vec<_> = layer.iter().map(|tensor| format!("{}={}", tensor.kind, tensor.dtype)).collect();
+                page.line(format!("{:>6}  {}", layer[0].layer, pairs.join(" ")));
+            }
+            page.gap();
+        }
+        if self.largest > 0 {
+            let mut tensors: Vec<_> = self.audit.tensors.iter().collect();
+            tensors.sort_by_key(|tensor| std::cmp::Reverse(tensor.bytes));
+            write_tensors(tensors.into_iter().take(self.largest), page);
+        }
+        write_types(&self.audit, page);
+    }
+}
+
+impl Report for Floors {
+    fn write(&self, page: &mut Page) {
+        let rows = self
+            .classes
+            .iter()
+            .map(|row| [word(&row.class), row.floor.to_string(), row.qat_floor.to_string(), row.ceiling.to_string()]);
+        page.table(0, ["class", "floor", "floor if QAT", "ceiling"], rows);
+        page.gap();
+        page.line(
+            "Pinned: vectors and ssm_conv1d at F32, routers at F16, MTP heads at Q8_0, embeddings and output at Q5_K.",
+        );
+    }
+}
