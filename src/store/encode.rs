@@ -41,6 +41,10 @@ impl Store {
         hint: Option<Hint>,
         relatives: &Relatives,
     ) -> Result<Option<Encoded>> {
+        // This process has just read it from the store and checked it, as when a tensor is copied.
+        if self.recent.get(block.id).is_some() && self.index()?.is_whole(block.id) {
+            return Ok(None);
+        }
         let mut decoded = vec![0; bytes.len()];
         // The user may delete the original next, so a stored copy is trusted only after it is read.
         for location in self.locations(block.id)? {

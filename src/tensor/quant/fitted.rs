@@ -86,16 +86,38 @@ impl Scheme {
         self.dtype.block_elements() / self.run
     }
 
+    /// Where multiples are few, a slightly other block scale may lie nearer to the runs that matter.
+    #[inline(always)]
+    fn best_divisor<S: Simd>(
+        &self,
+        simd: S,
+        tile: &Tile<S>,
+        line: Line<S>,
+        first: f32x16<S>,
+        [low, high]: [f32; 2],
+    ) -> f32x16<S> {
+        let (curvature, mut best) = (tile.sums(line).qq, Best::new(simd));
+        for step in 0..10 {
+            let scale = to_half(simd, first * (0.976 + 0.012 * step as f32));
+            let miss = line.scale - scale * round(ratio(line.scale, scale)).max(low).min(high);
+            best.offer(Line { scale, offset: scale }, across(simd, curvature * miss * miss, LANES, |a, b| a + b));
+        }
+        best.line.scale
+    }
+
     #[inline(always)]
     fn share<S: Simd>(&self, simd: S, tile: &Tile<S>, line: Line<S>, [low, high]: [f32; 2]) -> Shared<S> {
         let (group, has_offset) = (self.runs_per_block(), matches!(self.levels, Levels::Offset { .. }));
         let farther = |a: f32, b: f32| if b.abs() > a.abs() { b } else { a };
-        let block = Line {
+        let mut block = Line {
             scale: to_half(simd, across(simd, line.scale, group, farther) / if low < 0.0 { low } else { high }),
             offset: to_half(simd, across(simd, line.offset, group, farther) / high),
         };
-        let (nearest, mean_level) =
-            (round(ratio(line.scale, block.scale)), ratio(tile.sums(line).q, tile.total_weight));
+        if self.run == 16 && high < 32.0 {
+            block.scale = self.best_divisor(simd, tile, line, block.scale, [low, high]);
+        }
+        let nearest = round(ratio(line.scale, block.scale));
+        let mean_level = if has_offset { ratio(tile.sums(line).q, tile.total_weight) } else { line.offset };
         let mut best = Best::new(simd);
         for tried in 0..if has_offset { 6 } else { 3 } {
             let scale = (nearest + [0.0, -1.0, 1.0][tried % 3]).max(low).min(high);
@@ -130,11 +152,19 @@ impl Scheme {
     /// Up to sixteen runs, with element `i` of every run in vector `i`.
     #[inline(always)]
     fn transpose<S: Simd>(&self, simd: S, values: &[f32]) -> [f32x16<S>; MAX_RUN] {
-        let mut columns = [[0.0; LANES]; MAX_RUN];
-        for (lane, run) in (0..LANES).zip(values.chunks_exact(self.run)) {
-            for (column, &value) in columns.iter_mut().zip(run) {
-                column[lane] = value;
+        #[inline(always)]
+        fn fill<const RUN: usize>(columns: &mut [Lanes; MAX_RUN], values: &[f32]) {
+            for (lane, run) in (0..LANES).zip(values.as_chunks::<RUN>().0) {
+                for at in 0..RUN {
+                    columns[at][lane] = run[at];
+                }
             }
+        }
+        let mut columns = [[0.0; LANES]; MAX_RUN];
+        if self.run == MAX_RUN {
+            fill::<MAX_RUN>(&mut columns, values)
+        } else {
+            fill::<16>(&mut columns, values)
         }
         let mut vectors = [f32x16::splat(simd, 0.0); MAX_RUN];
         for (vector, column) in vectors.iter_mut().zip(&columns) {
@@ -166,7 +196,7 @@ impl Scheme {
         }
 
         let tile = Tile::new(simd, self.levels, columns, &weights[..self.run]);
-        let line = tile.fit();
+        let line = tile.fit(self.multiples.is_none());
         let shared = match self.multiples {
             Some(range) => self.share(simd, &tile, line, range),
             None => Shared {

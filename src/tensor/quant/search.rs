@@ -1,8 +1,7 @@
 //! Finds the scales and codes that minimise a weighted squared error.
 //!
 //! Sixteen runs are searched at once, one in each SIMD lane. Every candidate scale is rounded to
-//! codes and then refitted by least squares. Sums are taken over the rounding errors rather than
-//! the values, which keeps them accurate in `f32` even at six bits.
+//! codes and then refitted by least squares.
 
 use fearless_simd::{Simd, f32x16, prelude::*};
 
@@ -57,6 +56,8 @@ pub struct Tile<'a, S: Simd> {
     values: &'a [f32x16<S>],
     weights: &'a [f32x16<S>],
     pub total_weight: f32x16<S>,
+    /// The weighted sum of squares.
+    energy: f32x16<S>,
 }
 
 #[inline(always)]
@@ -97,11 +98,11 @@ impl<S: Simd> Best<S> {
 impl<'a, S: Simd> Tile<'a, S> {
     #[inline(always)]
     pub fn new(simd: S, levels: Levels, values: &'a [f32x16<S>], weights: &'a [f32x16<S>]) -> Self {
-        let mut total_weight = f32x16::splat(simd, 0.0);
-        for &weight in weights {
-            total_weight += weight;
+        let [mut total_weight, mut energy] = [f32x16::splat(simd, 0.0); 2];
+        for (&value, &weight) in values.iter().zip(weights) {
+            (total_weight, energy) = (total_weight + weight, energy + weight * value * value);
         }
-        Self { simd, levels, values, weights, total_weight }
+        Self { simd, levels, values, weights, total_weight, energy }
     }
 
     #[inline(always)]
@@ -141,24 +142,33 @@ impl<'a, S: Simd> Tile<'a, S> {
     pub fn sums(&self, line: Line<S>) -> Sums<S> {
         let ([low, high, unit], zero) = (self.limits(line), self.all(0.0));
         let (inverse, [mut q, mut qq, mut r, mut rq, mut rr]) = (self.all(1.0) / unit, [zero; 5]);
-        macro_rules! add_up {
-            ($has_offset:literal, |$position:ident| $level:expr) => {
-                for (&value, &weight) in self.values.iter().zip(self.weights) {
-                    let $position = if $has_offset { value - line.offset } else { value } * inverse;
-                    let level = $level;
-                    let (miss, weighted) = ($position - level, weight * level);
-                    let weighted_miss = weight * miss;
-                    (qq, rq, rr) = (qq + weighted * level, rq + weighted * miss, rr + weighted_miss * miss);
-                    if $has_offset {
-                        (q, r) = (q + weighted, r + weighted_miss);
+        if let Levels::Offset { .. } = self.levels {
+            for (&value, &weight) in self.values.iter().zip(self.weights) {
+                let position = (value - line.offset) * inverse;
+                let level = round(position.max(low).min(high));
+                let (miss, weighted) = (position - level, weight * level);
+                let weighted_miss = weight * miss;
+                (q, qq, r) = (q + weighted, qq + weighted * level, r + weighted_miss);
+                (rq, rr) = (rq + weighted * miss, rr + weighted_miss * miss);
+            }
+        } else {
+            // Without an offset, the errors follow from two sums and the run's energy.
+            let mut qx = zero;
+            macro_rules! add_up {
+                (|$position:ident| $level:expr) => {
+                    for (&value, &weight) in self.values.iter().zip(self.weights) {
+                        let $position = value * inverse;
+                        let level = $level;
+                        let weighted = weight * level;
+                        (qq, qx) = (qq + weighted * level, qx + weighted * $position);
                     }
-                }
-            };
-        }
-        match self.levels {
-            Levels::Centred { .. } => add_up!(false, |position| round(position.max(low).min(high))),
-            Levels::Offset { .. } => add_up!(true, |position| round(position.max(low).min(high))),
-            Levels::Table => add_up!(false, |position| self.look_up(position, &LEVELS) * high),
+                };
+            }
+            match self.levels {
+                Levels::Table => add_up!(|position| self.look_up(position, &LEVELS) * high),
+                _ => add_up!(|position| round(position.max(low).min(high))),
+            }
+            (rq, rr) = (qx - qq, self.energy * inverse * inverse - qx - (qx - qq));
         }
         Sums { q, qq, r, rq, rr, unit }
     }
@@ -179,8 +189,9 @@ impl<'a, S: Simd> Tile<'a, S> {
         best.offer(fitted, error * unit * unit);
     }
 
+    /// A line that is not final will be rounded to a multiple of another, so a coarser search serves.
     #[inline(always)]
-    pub fn fit(&self) -> Line<S> {
+    pub fn fit(&self, is_final: bool) -> Line<S> {
         let zero = self.all(0.0);
         let (mut least, mut most) = (zero, self.values[0]);
         for &value in self.values {
@@ -189,8 +200,12 @@ impl<'a, S: Simd> Tile<'a, S> {
         let peak = most.simd_gt(zero - least).select(most, least);
         // Each candidate is how many levels the span covers: (first, step, count).
         let (span, offset, candidates) = match self.levels {
-            Levels::Centred { half } if half > 16.0 => (peak, zero, [(-half - 0.4, 0.2, 16), (0.0, 0.0, 0)]),
-            Levels::Centred { half } => (peak, zero, [(-half - 1.05, 0.15, 16), (half - 1.3, 0.3, 4)]),
+            Levels::Centred { half } if half > 16.0 => (peak, zero, [(-half - 0.3, 0.25, 10), (0.0, 0.0, 0)]),
+            Levels::Centred { half } if !is_final => (peak, zero, [(-half - 0.9, 0.18, 11), (0.0, 0.0, 0)]),
+            Levels::Centred { half } => (peak, zero, [(-half - 0.9, 0.15, 15), (half - 1.0, 0.3, 2)]),
+            Levels::Offset { top } if top > 3.0 && !is_final => {
+                (most - least, least, [(top - 1.1, 0.22, 10), (0.0, 0.0, 0)])
+            }
             Levels::Offset { top } => (most - least, least, [(top - 1.2, 0.15, 15), (0.0, 0.0, 0)]),
             Levels::Table => (peak, zero, [(-139.0, 4.0, 9), (107.0, 6.0, 3)]),
         };
