@@ -37,8 +37,6 @@ pub struct Audit {
     pub types: Vec<TypeTotal>,
     /// In layer order.
     pub tensors: Vec<Audited>,
-    #[serde(skip)]
-    by_name: BTreeMap<String, Dtype>,
 }
 
 impl Audit {
@@ -63,11 +61,6 @@ impl Audit {
             };
             Audited { name: name.clone(), dtype, bytes, class: Class::of(name), kind: kind(name).into(), layer }
         };
-        let by_name = infos.iter().map(|info| (info.name.clone(), info.dtype)).collect();
-        Self { size, types, tensors: infos.iter().map(|info| audited(info, info.bytes())).collect(), by_name }
-    }
-
-    pub fn type_of(&self, tensor: &str) -> Option<Dtype> {
-        self.by_name.get(tensor).copied()
+        Self { size, types, tensors: infos.iter().map(|info| audited(info, info.bytes())).collect() }
     }
 }

@@ -188,8 +188,8 @@ pub fn choose(request: &Request, inputs: &[Files]) -> Result<Choice> {
     );
 
     let audit = rehearse(&source, &types)?;
-    let is_as_planned =
-        tensors.iter().zip(&types).all(|(tensor, &dtype)| audit.type_of(&tensor.info.name) == Some(dtype));
+    let written: BTreeMap<_, _> = audit.tensors.iter().map(|row| (&row.name, row.dtype)).collect();
+    let is_as_planned = tensors.iter().zip(&types).all(|(tensor, dtype)| written.get(&tensor.info.name) == Some(dtype));
     if !is_as_planned || budget.is_some_and(|budget| audit.size > budget) {
         return Err(Error::environment("the file's header would not match its plan")
             .hint("nothing was written; please report this"));

@@ -72,7 +72,7 @@ impl Class {
     }
 
     pub fn name(self) -> String {
-        crate::record::to_json(&self).as_str().unwrap_or_default().to_owned()
+        crate::record::variant_name(&self)
     }
 
     pub fn is_delicate(self) -> bool {

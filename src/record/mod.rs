@@ -43,9 +43,14 @@ pub enum Operation {
     Duel,
 }
 
+/// What a variant without fields is called in JSON.
+pub fn variant_name(value: &impl Serialize) -> String {
+    to_json(value).as_str().unwrap_or_default().to_owned()
+}
+
 impl Operation {
     pub fn name(self) -> String {
-        to_json(&self).as_str().unwrap_or_default().to_owned()
+        variant_name(&self)
     }
 }
 

@@ -79,5 +79,5 @@ pub fn percent(part: usize, whole: usize) -> String {
 
 /// The name that a value has in JSON, with spaces for underscores.
 pub fn word(value: &impl serde::Serialize) -> String {
-    crate::record::to_json(value).as_str().unwrap_or_default().replace('_', " ")
+    crate::record::variant_name(value).replace('_', " ")
 }

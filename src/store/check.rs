@@ -6,7 +6,7 @@ use std::collections::{HashMap, HashSet};
 use rayon::prelude::*;
 
 use super::Store;
-use super::index::Location;
+use super::index::{Location, Pack};
 use super::receipts::Mark;
 use crate::progress::{Progress, Task, Unit};
 use crate::record::{Artifact, BlockId};
@@ -38,10 +38,7 @@ impl Store {
         let (packs, unreadable) = self.index().map(|index| (index.packs().to_vec(), index.unreadable.clone()))?;
         let (broken_packs, mut faults): (Vec<_>, Vec<_>) =
             unreadable.into_iter().map(|(_, error)| error).partition(|error| error.fault == Fault::Damage);
-        let all: Vec<_> = packs
-            .iter()
-            .flat_map(|pack| pack.entries.iter().map(|entry| Location { pack: pack.clone(), entry: entry.clone() }))
-            .collect();
+        let all: Vec<_> = packs.iter().flat_map(Pack::locations).collect();
         let bytes_read = all.iter().map(|location| u64::from(location.entry.stored)).sum();
         let task = Task::begin(progress, "Checking the store", bytes_read, Unit::Bytes);
         let check = |location: &Location| {
@@ -78,17 +75,12 @@ impl Store {
 
     /// The space of each of these distinct artifacts, and the size of all packs.
     pub fn usage(&self, artifacts: &[&Artifact]) -> Result<(Vec<Usage>, u64)> {
-        let needs = |artifact: &Artifact| -> Result<Vec<(BlockId, u64)>> {
-            let (blocks, index) = (self.blocks_of(artifact)?, self.index()?);
-            let closure = index.closure(blocks, |all| &all[..all.len().min(1)]);
-            let cost = |chosen: &[Location]| chosen.iter().map(|location| location.entry.footprint()).sum();
-            Ok(closure.into_iter().map(|(id, chosen)| (id, cost(chosen))).collect())
-        };
         let mut oldest_first: Vec<_> = (0..artifacts.len()).collect();
         oldest_first.sort_by_cached_key(|&at| self.time_of(Mark::Held, artifacts[at].id));
         let (mut usages, mut sole_users) = (vec![Usage::default(); artifacts.len()], HashMap::new());
         for at in oldest_first {
-            for (block, cost) in needs(artifacts[at])? {
+            let blocks = self.blocks_of(artifacts[at])?;
+            for (block, cost) in self.index()?.costs(blocks) {
                 match sole_users.entry(block) {
                     Entry::Vacant(unclaimed) => {
                         unclaimed.insert(Some(at));

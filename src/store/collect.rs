@@ -67,12 +67,9 @@ impl Store {
         }
         [&mut collection.released, &mut collection.waiting].into_iter().for_each(|ids| ids.sort());
 
-        let bases = self.index().map(|index| {
-            let closure = index.closure(needed.iter().copied(), |all| &all[..all.len().min(1)]);
-            let only_bases = closure.into_iter().filter(|(id, _)| let_go.contains(id) && !needed.contains(id));
-            only_bases.flat_map(|(_, chosen)| chosen).map(|location| location.entry.footprint()).sum()
-        });
-        collection.kept_as_bases = bases?;
+        let costs = self.index()?.costs(needed.iter().copied());
+        let only_bases = costs.iter().filter(|(id, _)| let_go.contains(id) && !needed.contains(id));
+        collection.kept_as_bases = only_bases.map(|(_, cost)| cost).sum();
         let (moving, doomed) = self.sort_out(needed)?;
         let size = |path: &PathBuf| path.metadata().map_or(0, |pack| pack.len());
         let moved: u64 = moving.iter().flatten().map(|location| location.entry.footprint()).sum();
@@ -126,8 +123,7 @@ impl Store {
         let kept: HashSet<_> = kept.into_values().flatten().map(key).collect();
 
         let survivors = |pack: &Arc<Pack>| {
-            let all = pack.entries.iter().map(|entry| Location { pack: pack.clone(), entry: entry.clone() });
-            let survivors: Vec<_> = all.filter(|location| kept.contains(&key(location))).collect();
+            let survivors: Vec<_> = pack.locations().filter(|location| kept.contains(&key(location))).collect();
             (survivors.len() < pack.entries.len()).then(|| (survivors, lock(&pack.path).clone()))
         };
         Ok(packs.iter().filter_map(survivors).chain(unreadable.into_iter().map(|(path, _)| (Vec::new(), path))).unzip())

@@ -17,6 +17,12 @@ pub struct Pack {
     pub entries: Vec<Arc<Entry>>,
 }
 
+impl Pack {
+    pub fn locations(self: &Arc<Self>) -> impl Iterator<Item = Location> {
+        self.entries.iter().map(|entry| Location { pack: self.clone(), entry: entry.clone() })
+    }
+}
+
 /// One encoding of a block.
 #[derive(Clone)]
 pub struct Location {
@@ -84,6 +90,12 @@ impl Index {
                 *visits > 0 && entry.bases.iter().all(|&base| self.is_whole_below(base, entry.level, visits))
             },
         )
+    }
+
+    /// These blocks and all that they rest on, each with the bytes of its lowest encoding.
+    pub fn costs(&self, blocks: impl IntoIterator<Item = BlockId>) -> Vec<(BlockId, u64)> {
+        let closure = self.closure(blocks, |all| &all[..all.len().min(1)]);
+        closure.into_iter().map(|(id, lowest)| (id, lowest.first().map_or(0, |one| one.entry.footprint()))).collect()
     }
 
     /// These blocks and all that they rest on, with the encodings that `choose` takes of each.
