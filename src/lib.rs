@@ -30,6 +30,7 @@ mod text;
 pub mod verdict;
 pub mod verify;
 pub mod workflow;
+pub mod workshop;
 
 use error::IoContext;
 pub use error::{Error, Fault, Result};

@@ -43,6 +43,20 @@ pub fn reduce_spans<T: Send>(
     subtree(0..len, size, map, combine)
 }
 
+/// Like [`pipeline`], for items that are large and whose work is itself parallel.
+pub fn waves<T: Send>(
+    count: usize,
+    produce: impl Fn(usize) -> Result<T> + Sync,
+    mut consume: impl FnMut(usize, T),
+) -> Result<()> {
+    use rayon::prelude::*;
+    for wave in spans(count, rayon::current_num_threads().min(8)) {
+        let items = wave.clone().into_par_iter().map(&produce).collect::<Result<Vec<_>>>()?;
+        wave.zip(items).for_each(|(index, item)| consume(index, item));
+    }
+    Ok(())
+}
+
 struct Queue<T> {
     started: usize,
     consumed: usize,

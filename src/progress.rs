@@ -12,6 +12,8 @@ pub trait Progress: Send + Sync {
     fn advance(&self, _amount: u64) {}
     fn end(&self) {}
     fn warn(&self, _message: &str) {}
+    /// Says what is about to happen.
+    fn note(&self, _message: &str) {}
 }
 
 /// Ignores everything.

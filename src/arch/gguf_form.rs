@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use super::{Form, LinearAttention, Network, Scaling, Slot};
+use super::{Form, Hyper, LinearAttention, Network, Scaling, Slot};
 use crate::format::output::OutputTensor;
 use crate::format::{Model, Tensor, TensorInfo};
 use crate::tensor::Dtype;
@@ -14,6 +14,28 @@ pub fn comparable(model: &Model, other: &Model) -> BTreeMap<String, Tensor> {
     let network = (other.is_gguf() && !model.is_gguf()).then(|| Network::open(model).ok()).flatten();
     let tensors = network.and_then(|network| network.in_gguf_form().ok()).unwrap_or_else(|| model.tensors().to_vec());
     tensors.into_iter().map(|tensor| (tensor.info.name.clone(), tensor)).collect()
+}
+
+/// Newer converters stack two pairs of a linear layer's matrices, which share an input. This parts them again.
+pub(super) fn unmerged(model: &Model, hyper: &Hyper) -> Result<Model> {
+    let Some(shape) = hyper.linear_attention() else { return Ok(model.clone()) };
+    let pairs = [
+        ("attn_qkv_gate.weight", ["attn_qkv", "attn_gate"], shape.channels()),
+        ("ssm_beta_alpha.weight", ["ssm_beta", "ssm_alpha"], shape.value_heads),
+    ];
+    let parts = |tensor: &Tensor| {
+        let (name, rows) = (&tensor.info.name, tensor.info.shape.first().copied().unwrap_or(0));
+        let found = pairs.iter().find_map(|&(merged, stems, cut)| Some((name.strip_suffix(merged)?, stems, cut)));
+        let Some((prefix, stems, cut)) = found.filter(|found| found.2 < rows && tensor.info.shape.len() == 2) else {
+            return vec![tensor.clone()];
+        };
+        stems
+            .iter()
+            .zip([0..cut, cut..rows])
+            .map(|(stem, rows)| tensor.rows(rows).renamed(&format!("{prefix}{stem}.weight")))
+            .collect()
+    };
+    Model::new(model.files.clone(), model.description.clone(), model.tensors().iter().flat_map(parts).collect())
 }
 
 impl Network {

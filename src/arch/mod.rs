@@ -51,6 +51,7 @@ impl Network {
         };
         let hyper =
             Hyper::new(architecture, &settings).map_err(|why| unusable(why).hint("check the model's configuration"))?;
+        let model = &gguf_form::unmerged(model, &hyper)?;
         let slots = slots::list(architecture, &hyper, model);
         let by_gguf_name = slots.iter().enumerate().map(|(index, slot)| (slot.gguf.clone(), index)).collect();
         Ok(Self { model: model.clone(), architecture, hyper, slots, settings, by_gguf_name })

@@ -76,6 +76,35 @@ pub struct Build {
     pub checks: Checks,
 }
 
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub enum Runtime {
+    Scruple,
+    #[value(name = "llama.cpp")]
+    Llama,
+}
+
+#[derive(Args)]
+pub struct RuntimeChoice {
+    /// What runs the model. llama.cpp covers more architectures, and can use a GPU
+    #[arg(long, value_name = "NAME")]
+    pub runtime: Option<Runtime>,
+    /// How many layers llama.cpp puts on the GPU
+    #[arg(long, value_name = "N")]
+    pub ngl: Option<u32>,
+}
+
+impl RuntimeChoice {
+    pub fn is_llama(&self) -> crate::Result<bool> {
+        match (self.runtime, self.ngl) {
+            (Some(Runtime::Scruple), Some(_)) => {
+                Err(crate::Error::input("scruple's own runtime uses no GPU")
+                    .hint("give --runtime llama.cpp with --ngl"))
+            }
+            (runtime, layers) => Ok(runtime == Some(Runtime::Llama) || layers.is_some()),
+        }
+    }
+}
+
 #[derive(Subcommand)]
 pub enum Command {
     /// Set up a repository, with `git init` where needed
@@ -278,7 +307,7 @@ pub enum Command {
         #[arg(short, long, value_name = "PATH.gguf")]
         output: String,
         /// bf16, f16 or f32 [default: the checkpoint's own, which loses nothing]
-        #[arg(long = "type", value_name = "TYPE", value_parser = |name: &str| values::dtype(name, &crate::convert::TYPES))]
+        #[arg(long = "type", value_name = "TYPE", value_parser = |name: &str| Dtype::among(name, crate::convert::TYPES.into_iter()))]
         dtype: Option<Dtype>,
         /// llama.cpp's name for the tokenizer's splitting rules [default: found from the rules]
         #[arg(long, value_name = "NAME")]
@@ -286,9 +315,12 @@ pub enum Command {
         #[command(flatten)]
         build: Build,
     },
+    /// Measure a model for the quantizer: its activations, and how much each tensor matters
+    #[command(after_help = "Example:\n  scruple calibrate models/blend -o calibrations/blend")]
+    Calibrate(super::quantize::Calibrate),
     /// Build a quantized GGUF from a checkpoint or a GGUF
     #[command(
-        after_help = "Examples:\n  scruple quantize models/blend --type Q4_K_M -o builds/blend.gguf\n  scruple quantize models/blend --size 6800 --imatrix blend.imatrix --dry-run"
+        after_help = "Examples:\n  scruple quantize models/blend --type Q4_K_M -o builds/blend.gguf\n  scruple quantize models/blend --size 6800 -o builds/blend.gguf"
     )]
     Quantize(Box<super::quantize::Quantize>),
     /// Show the types of a build's tensors

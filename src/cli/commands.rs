@@ -27,7 +27,7 @@ impl args::Checks {
 }
 
 impl args::Keep {
-    fn delivery(&self, repo: &Repo, output: &str) -> Result<Delivery> {
+    pub(super) fn delivery(&self, repo: &Repo, output: &str) -> Result<Delivery> {
         Ok(Delivery {
             path: repo.path(output)?,
             recording: self.record.recording(),
@@ -127,6 +127,7 @@ fn in_repository(command: Command, repo: &mut Repo) -> Result<Output> {
             convert::Options { dtype, pre_tokenizer },
             &build.delivery(repo, &output)?,
         )?),
+        Command::Calibrate(args) => args.run(repo),
         Command::Quantize(args) => args.run(repo),
         Command::Audit(args) => args.run(repo),
 

@@ -1,21 +1,22 @@
-//! The options of `quantize` and `audit`.
+//! The options of `calibrate`, `quantize` and `audit`.
 
 use std::path::PathBuf;
 
 use clap::{ArgGroup, Args};
 use regex::Regex;
 
-use super::args::Build;
+use super::args::{Build, Keep, RuntimeChoice};
 use super::{Output, values};
-use crate::quantize::{self, Combine, Goal, Mix, Queue, Request};
+use crate::quantize::{self, Combine, Goal, Mix, Queue, Request, Rounding, Weighting, calibrate};
 use crate::repo::Repo;
-use crate::report::{Floors, ShownAudit, ShownPlan};
+use crate::report::{Floors, Several, ShownAudit, ShownPlan};
+use crate::runtime::llama;
 use crate::tensor::Dtype;
+use crate::tensor::rounding::Effort;
 use crate::{Error, Result, workflow};
 
-/// What only a budget gives meaning to.
-const QUEUE_FLAGS: [&str; 22] = [
-    "allocator",
+/// Any of these implies `--allocator queue`.
+const QUEUE_FLAGS: [&str; 21] = [
     "relief",
     "netpred",
     "top_down",
@@ -39,23 +40,41 @@ const QUEUE_FLAGS: [&str; 22] = [
     "linf_w",
 ];
 
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Allocator {
+    /// Prices every type of every tensor by its predicted KLD
+    Measured,
+    /// MERNIK's priority queue
+    Queue,
+}
+
 #[derive(Args)]
 #[command(group(ArgGroup::new("goal").required(true).args(["mix", "size", "show_floors"]).multiple(true)))]
+#[command(group(ArgGroup::new("queue_flags").args(QUEUE_FLAGS).multiple(true)))]
 pub struct Quantize {
     #[arg(value_name = "REF", required_unless_present = "show_floors")]
     reference: Option<String>,
-    /// Where to track the result
+    /// Where to track the result (one for each --size)
     #[arg(short, long, value_name = "PATH.gguf", required_unless_present_any = ["dry_run", "show_config", "show_floors"])]
-    output: Option<String>,
+    output: Vec<String>,
     /// One of llama.cpp's mixes, such as Q4_K_M, Q6_K or IQ4_XS
-    #[arg(long = "type", value_name = "TYPE", value_parser = Mix::named, conflicts_with = "size", conflicts_with_all = QUEUE_FLAGS)]
+    #[arg(long = "type", value_name = "TYPE", value_parser = Mix::named, conflicts_with_all = ["size", "allocator", "queue_flags"])]
     mix: Option<&'static Mix>,
-    /// The most that the whole file may take, in MiB or with a unit
+    /// The most that the whole file may take, in MiB or with a unit (repeatable)
     #[arg(long, value_name = "SIZE", value_parser = values::size)]
-    size: Option<u64>,
-    /// What spends the budget
-    #[arg(long, value_name = "NAME", value_parser = ["queue"])]
-    allocator: Option<String>,
+    size: Vec<u64>,
+    /// What spends the budget [default: measured]
+    #[arg(long, value_name = "NAME")]
+    allocator: Option<Allocator>,
+    /// From `scruple calibrate` [default with --size: one that is made now, unless there is an --imatrix]
+    #[arg(long, value_name = "REF", conflicts_with = "imatrix")]
+    calibration: Option<String>,
+    /// `high` calibrates on twice the text and searches longer
+    #[arg(long, value_name = "LEVEL", conflicts_with = "imatrix")]
+    effort: Option<Effort>,
+    /// Keep each channel at its source's scale, so that LoRA adapters still apply to the build
+    #[arg(long)]
+    no_rescale: bool,
     /// An importance matrix from llama-imatrix (repeatable)
     #[arg(long, value_name = "REF")]
     imatrix: Vec<String>,
@@ -89,6 +108,8 @@ pub struct Quantize {
     #[command(flatten)]
     build: Build,
     #[command(flatten)]
+    steers_queue: SteersQueue,
+    #[command(flatten)]
     queue: Queue,
     /// Damage labels, as JSON lines. See --relief-thr
     #[arg(long, value_name = "FILE", conflicts_with = "top_down", hide_short_help = true)]
@@ -106,22 +127,88 @@ impl Quantize {
         self.queue.labels = self.relief.map(|file| workflow::read_labels(repo, &file)).transpose()?.unwrap_or_default();
         self.queue.predictions =
             self.netpred.map(|file| workflow::read_predictions(repo, &file)).transpose()?.unwrap_or_default();
+        if self.steers_queue.0 && self.allocator == Some(Allocator::Measured) {
+            return Err(Error::input("the queue's options mean nothing to --allocator measured")
+                .hint("leave out one or the other"));
+        }
+        let queue = (self.steers_queue.0 || self.allocator == Some(Allocator::Queue)).then(|| self.queue.into());
+        let is_measured = self.mix.is_none() && queue.is_none() && self.imatrix.is_empty();
+        let rounding = Rounding { effort: self.effort.unwrap_or_default(), rescales: !self.no_rescale };
+        let rounding = (is_measured || self.calibration.is_some() || self.effort.is_some()).then_some(rounding);
         let request = Request {
-            goal: self.mix.map_or_else(|| Goal::Size(self.size.unwrap_or_default(), self.queue.into()), Goal::Mix),
+            goal: self.mix.map_or(Goal::Sizes(self.size, queue), Goal::Mix),
             overrides: self.tensor_type,
-            imatrix_method: self.imatrix_method,
+            weighting: Weighting { imatrix_method: self.imatrix_method, rounding },
             imatrix_tolerance: self.imatrix_tol,
             is_strict: self.strict_preflight,
         };
-        let sources: Vec<_> = [&reference].into_iter().chain(&self.imatrix).map(String::as_str).collect();
+        let sources: Vec<_> =
+            [&reference].into_iter().chain(&self.calibration).chain(&self.imatrix).map(String::as_str).collect();
         let lists_tensors = self.verbose || self.show_config;
-        match self.output.filter(|_| !self.dry_run && !self.show_config) {
-            None => Output::of(&ShownPlan { shown: workflow::plan_quantize(repo, &sources, &request)?, lists_tensors }),
-            Some(output) => match workflow::quantize(repo, &sources, &request, &self.build.delivery(repo, &output)?)? {
-                built if self.no_preflight => Output::of(&built.made),
-                built => Output::of(&ShownPlan { shown: built, lists_tensors }),
-            },
+        if self.dry_run || self.show_config {
+            let plans = workflow::plan_quantize(repo, &sources, request)?;
+            return Output::of(&Several(plans.into_iter().map(|shown| ShownPlan { shown, lists_tensors }).collect()));
         }
+        let deliveries =
+            self.output.iter().map(|output| self.build.delivery(repo, output)).collect::<Result<Vec<_>>>()?;
+        let builds = workflow::quantize(repo, &sources, request, &deliveries)?.into_iter();
+        match self.no_preflight {
+            true => Output::of(&Several(builds.map(|built| built.made).collect())),
+            false => Output::of(&Several(builds.map(|shown| ShownPlan { shown, lists_tensors }).collect())),
+        }
+    }
+}
+
+/// Whether the user typed any of [`QUEUE_FLAGS`], even with its default value.
+struct SteersQueue(bool);
+
+impl clap::FromArgMatches for SteersQueue {
+    fn from_arg_matches(matches: &clap::ArgMatches) -> std::result::Result<Self, clap::Error> {
+        Ok(Self(
+            QUEUE_FLAGS.iter().any(|flag| matches.value_source(flag) == Some(clap::parser::ValueSource::CommandLine)),
+        ))
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &clap::ArgMatches) -> std::result::Result<(), clap::Error> {
+        Self::from_arg_matches(matches).map(|found| *self = found)
+    }
+}
+
+impl Args for SteersQueue {
+    fn augment_args(command: clap::Command) -> clap::Command {
+        command
+    }
+
+    fn augment_args_for_update(command: clap::Command) -> clap::Command {
+        command
+    }
+}
+
+#[derive(Args)]
+pub struct Calibrate {
+    #[arg(value_name = "REF")]
+    reference: String,
+    /// Where to track the calibration, which is a folder
+    #[arg(short, long, value_name = "PATH")]
+    output: String,
+    /// The text to run [default: built-in prose, code, mathematics and chat]
+    #[arg(long, value_name = "FILE")]
+    text: Option<String>,
+    /// How many chunks of 512 tokens to run
+    #[arg(long, value_name = "N", default_value_t = calibrate::Recipe::for_effort(Effort::Normal).chunks)]
+    chunks: usize,
+    #[command(flatten)]
+    runtime: RuntimeChoice,
+    #[command(flatten)]
+    keep: Keep,
+}
+
+impl Calibrate {
+    pub fn run(self, repo: &mut Repo) -> Result<Output> {
+        let llama_imatrix = self.runtime.is_llama()?.then(|| llama::IMATRIX.version()).transpose()?;
+        let recipe = calibrate::Recipe { chunks: self.chunks, llama_imatrix, gpu_layers: self.runtime.ngl };
+        let sources: Vec<_> = [&self.reference].into_iter().chain(&self.text).map(String::as_str).collect();
+        Output::of(&workflow::calibrate(repo, &sources, recipe, &self.keep.delivery(repo, &self.output)?)?)
     }
 }
 

@@ -58,13 +58,18 @@ impl Progress for Terminal {
         if self.is_interactive {
             bar.set_draw_target(ProgressDrawTarget::stderr());
         } else {
-            say(&bar.message(), &format!("{}%", (100 * bar.position() / bar.length().unwrap_or(1).max(1)).min(100)));
+            let percent = (100 * bar.position() / bar.length().unwrap_or(1).max(1)).min(100);
+            say(&bar.message(), &format!("{percent}%, {} left", indicatif::HumanDuration(bar.eta())));
             *due = Some(Instant::now() + LINE_INTERVAL);
         }
     }
 
     fn end(&self) {
         lock(&self.current).take().inspect(|current| current.bar.finish_and_clear());
+    }
+
+    fn note(&self, message: &str) {
+        say("note", message);
     }
 
     fn warn(&self, message: &str) {

@@ -1,7 +1,5 @@
 //! Parsers for option values.
 
-use crate::tensor::Dtype;
-
 type Parsed<T> = Result<T, String>;
 
 fn positive(text: &str) -> Option<f64> {
@@ -51,12 +49,6 @@ pub fn points(text: &str) -> Parsed<f64> {
 
 pub fn message(text: &str) -> Parsed<String> {
     if text.trim().is_empty() { Err("the message is empty".into()) } else { Ok(text.into()) }
-}
-
-pub fn dtype(name: &str, offered: &[Dtype]) -> Parsed<Dtype> {
-    let is_meant = |dtype: &Dtype| dtype.name().eq_ignore_ascii_case(name) || Dtype::from_torch(name) == Some(*dtype);
-    let names = || offered.iter().map(|dtype| dtype.name()).collect::<Vec<_>>().join(", ");
-    offered.iter().copied().find(is_meant).ok_or_else(|| format!("use one of {}", names()))
 }
 
 pub fn donor(text: &str) -> Parsed<(String, String)> {

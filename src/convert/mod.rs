@@ -35,6 +35,8 @@ fn require_expressible(network: &Network, converted: &Model) -> std::result::Res
     let same = [
         ("activation", own.activation == read.activation),
         ("attention scale", (own.attention_scale / read.attention_scale - 1.0).abs() < 1e-6),
+        // llama.cpp takes Qwen2's heads to span the width, whatever the keys say.
+        ("head size", network.architecture.gguf != "qwen2" || own.heads * own.head_dim == own.width),
         ("soft cap", (own.attention_cap, own.logit_cap) == (read.attention_cap, read.logit_cap)),
     ];
     match same.iter().find(|(_, is_same)| !is_same) {

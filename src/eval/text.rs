@@ -20,25 +20,6 @@ pub fn prepare(text: &str, name: &str) -> Result<String> {
     Ok(format!("{}\n", text.strip_suffix('\n').unwrap_or(text)))
 }
 
-/// The text's whole chunks, at most `limit` of them.
-fn chunks(runner: &Runner, text: &str, context: usize, limit: usize) -> Result<Vec<Vec<u32>>> {
-    let text = text.strip_suffix('\n').unwrap_or(text);
-    // A cut changes only the tokens near it, so a few chunks need only the start of a long text.
-    let enough = limit.saturating_add(1).saturating_mul(context).saturating_add(1024);
-    let mut bytes = enough.saturating_mul(5);
-    let tokens = loop {
-        let tokens = runner.tokenizer.encode(&text[..text.floor_char_boundary(bytes)])?;
-        if bytes >= text.len() || tokens.len() >= enough {
-            break tokens;
-        }
-        bytes = bytes.saturating_mul(2);
-    };
-    let bos = runner.tokenizer.bos;
-    let tokens: Vec<_> = bos.into_iter().chain(tokens).collect();
-    let start_with_bos = |chunk: &[u32]| [&[bos.unwrap_or(chunk[0])], &chunk[1..]].concat();
-    Ok(tokens.chunks_exact(context).take(limit).map(start_with_bos).collect())
-}
-
 struct TextRun {
     runners: Vec<Runner>,
     sequences: Vec<Sequence>,
@@ -48,7 +29,7 @@ struct TextRun {
 pub fn plan(setup: Setup) -> Result<Box<dyn Evaluation>> {
     let (context, limit, text) =
         (setup.context(DEFAULT_CONTEXT)?, setup.options.limit.unwrap_or(usize::MAX), &setup.battery.content);
-    let own = chunks(&setup.subject, text, context, limit)?;
+    let own = setup.subject.tokenizer.chunks(text, context, limit)?;
     if own.is_empty() {
         return Err(Error::input(format!("{} is shorter than one chunk of {context} tokens", setup.battery.name))
             .hint("use a longer text, or a smaller --context"));
@@ -58,7 +39,7 @@ pub fn plan(setup: Setup) -> Result<Box<dyn Evaluation>> {
     let mut runners = vec![setup.subject];
     if let Some((reference, id)) = setup.reference {
         let vocab = |runner: &Runner| runner.decoder.network.hyper.vocab;
-        if vocab(&reference) != vocab(&runners[0]) || chunks(&reference, text, context, limit)? != own {
+        if vocab(&reference) != vocab(&runners[0]) || reference.tokenizer.chunks(text, context, limit)? != own {
             return Err(Error::input(format!(
                 "cannot measure KLD between {} and {}",
                 runners[0].name(),

@@ -22,13 +22,24 @@ pub struct Tensor {
 }
 
 impl Tensor {
-    pub(super) fn new(info: TensorInfo, blob: Arc<dyn Blob>, offset: u64) -> Self {
+    pub(crate) fn new(info: TensorInfo, blob: Arc<dyn Blob>, offset: u64) -> Self {
         Self { info, blob, offset }
     }
 
     #[must_use]
     pub fn renamed(&self, name: &str) -> Self {
         Self { info: TensorInfo { name: name.into(), ..self.info.clone() }, ..self.clone() }
+    }
+
+    /// Some rows of a matrix.
+    #[must_use]
+    pub fn rows(&self, rows: Range<usize>) -> Self {
+        let offset = self.offset + self.info.dtype.bytes_for(rows.start * self.info.row_len()) as u64;
+        Self::new(
+            TensorInfo { shape: vec![rows.len(), self.info.row_len()], ..self.info.clone() },
+            self.blob.clone(),
+            offset,
+        )
     }
 
     /// The squared L2 norm, which is finite exactly when every value is.

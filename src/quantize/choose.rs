@@ -1,34 +1,36 @@
-//! Turns a request into a recipe, and audits the file that it would give before any is written.
+//! Turns a request into recipes.
 
-use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use regex::Regex;
 use serde::Serialize;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::audit::Audit;
-use super::mix::{Mix, fitting};
-use super::{Combine, Imatrix, Queue, Recipe, Source, class, codebook};
-use crate::format::output::OutputTensor;
-use crate::format::{Files, Layout, Tensor, TensorInfo, gguf};
+use super::measured::{self, Point, Prices};
+use super::preflight::Preflight;
+use super::{Batch, Inputs, Mix, Queue, Recipe, Source, Weighting, codebook};
+use crate::format::{Files, Tensor, gguf};
 use crate::record::to_json;
+use crate::runtime::Tokenizer;
 use crate::tensor::Dtype::{self, *};
-use crate::{Error, Result, text};
+use crate::workshop::Workshop;
+use crate::{Error, Result};
 
 /// A budget that is filled less than this is remarked on.
 const WELL_FILLED: f64 = 0.995;
 
 pub enum Goal {
     Mix(&'static Mix),
-    /// At most this many bytes.
-    Size(u64, Box<Queue>),
+    /// One build of at most each of these many bytes: by the queue, or else by the measured allocator.
+    Sizes(Vec<u64>, Option<Box<Queue>>),
 }
 
 pub struct Request {
     pub goal: Goal,
     /// The first pattern that is found in a matrix's name sets its type.
     pub overrides: Vec<(Regex, Dtype)>,
-    pub imatrix_method: Combine,
+    pub weighting: Weighting,
     pub imatrix_tolerance: f64,
     /// Whether a type that cannot be written as it was wanted is an error.
     pub is_strict: bool,
@@ -42,6 +44,23 @@ pub struct Choice {
     pub budget: Option<u64>,
     #[serde(flatten)]
     pub audit: Audit,
+    /// On text like the calibration's, in llama.cpp on a CPU.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub predicted_kld: Option<f64>,
+    /// The same at other sizes.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub curve: Vec<Point>,
+    pub warnings: Vec<String>,
+}
+
+/// What an allocator made of a budget.
+pub struct Allocation {
+    /// The type that is wanted for each of the source's tensors.
+    pub types: Vec<Dtype>,
+    /// The bytes of tensor data. Over the budget only if the floors are.
+    pub bytes: u64,
+    /// What stopped it, if every group reached its ceiling.
+    pub ceilings: Vec<String>,
     pub warnings: Vec<String>,
 }
 
@@ -49,17 +68,49 @@ pub(super) fn is_writable(dtype: Dtype) -> bool {
     dtype != F64 && dtype.is_encodable() || codebook::TYPES.contains(&dtype)
 }
 
+pub fn writable_type(name: &str) -> std::result::Result<Dtype, String> {
+    Dtype::among(name, Dtype::ALL.iter().copied().filter(|&dtype| is_writable(dtype)))
+}
+
+fn refuse(source: &Source, why: String) -> Error {
+    Error::input(format!("cannot quantize {}", source.model.name())).cause(why)
+}
+
+fn header_bytes(source: &Source) -> u64 {
+    gguf::header_bytes(&source.metadata, source.model.tensors().iter().map(|tensor| &tensor.info))
+}
+
+fn require_room(source: &Source, size: u64, budget: u64, queue: Option<&Queue>) -> Result<()> {
+    let lower = match queue {
+        _ if size <= budget => return Ok(()),
+        Some(queue) if queue.allow_q3_or_lower || queue.squeeze => "",
+        _ => ", or lower the floors with --allow-q3-or-lower and an imatrix",
+    };
+    Err(refuse(source, format!("{budget} bytes is under its floors; the smallest size that works is {size}B"))
+        .hint(format!("ask for --size {} or more{lower}", size.div_ceil(1 << 20))))
+}
+
+fn shortfall(allocation: &Allocation, size: u64, budget: u64) -> Option<String> {
+    let why = match &allocation.ceilings[..] {
+        [] => "no step that gains anything fits in the rest".into(),
+        ceilings => format!("these ceilings block it: {}; --max-tier and --free-pins lift them", ceilings.join(", ")),
+    };
+    let share = size as f64 / budget as f64;
+    (share < WELL_FILLED).then(|| format!("THE BUDGET IS ONLY {:.1}% FILLED: {why}", 100.0 * share))
+}
+
 impl Request {
     /// Parses `PATTERN=TYPE`.
     pub fn parse_override(typed: &str) -> std::result::Result<(Regex, Dtype), String> {
         let (pattern, name) = typed.rsplit_once('=').ok_or("write PATTERN=TYPE, as in ffn_down=Q6_K")?;
-        let offered = || Dtype::ALL.iter().copied().filter(|&dtype| is_writable(dtype));
-        let dtype = offered().find(|dtype| dtype.name().eq_ignore_ascii_case(name.trim()));
-        let dtype = dtype.ok_or_else(|| text::suggest(&name.to_uppercase(), offered().map(Dtype::name)))?;
-        Ok((Regex::new(pattern.trim()).map_err(|error| error.to_string())?, dtype))
+        Ok((Regex::new(pattern.trim()).map_err(|error| error.to_string())?, writable_type(name)?))
     }
 
-    fn fixed(&self, tensors: &[Tensor]) -> Result<Vec<Option<Dtype>>> {
+    fn fixed(&self, source: &Source) -> Result<Vec<Option<Dtype>>> {
+        let tensors = source.model.tensors();
+        if !tensors.iter().any(|tensor| gguf::takes_main_type(&tensor.info)) {
+            return Err(refuse(source, "it has no weight matrices".into()).hint("name a model"));
+        }
         let rule_for = |Tensor { info, .. }: &Tensor| {
             self.overrides.iter().position(|(pattern, _)| gguf::takes_main_type(info) && pattern.is_match(&info.name))
         };
@@ -74,138 +125,103 @@ impl Request {
         }
         Ok(rules.into_iter().map(|rule| Some(self.overrides[rule?].1)).collect())
     }
-}
 
-/// The file as its own header describes it, with no tensor encoded.
-fn rehearse(source: &Source, types: &[Dtype]) -> Result<Audit> {
-    let empty = |(tensor, &dtype): (&Tensor, &Dtype)| {
-        OutputTensor::new(TensorInfo { dtype, ..tensor.info.clone() }, |_, _| Ok(()))
-    };
-    let file = gguf::file(
-        source.model.name(),
-        &source.metadata,
-        source.model.tensors().iter().zip(types).map(empty).collect(),
-    );
-    Ok(Audit::of(file.size(), Layout::read(&*file)?.tensors.iter().map(|placed| &placed.info)))
-}
-
-fn needs_importance(name: &str, dtype: Dtype, goal: &Goal) -> bool {
-    let is_delicate = codebook::TYPES.contains(&dtype) && dtype != IQ3_S
-        || dtype == Q2_K && matches!(goal, Goal::Mix(Mix { name: "Q2_K_S", .. }));
-    is_delicate && (!matches!(class::kind(name), "token_embd" | "output") || matches!(dtype, IQ2_XXS | IQ2_XS | IQ1_S))
-}
-
-/// `inputs` are the model and then any imatrices. Only the similarity utilities read weights.
-pub fn choose(request: &Request, inputs: &[Files]) -> Result<Choice> {
-    let source = Source::open(&inputs[0])?;
-    let (tensors, mut warnings) = (source.model.tensors(), source.warnings.clone());
-    let imatrix = Imatrix::combine(&inputs[1..], &source.model, request.imatrix_method, request.imatrix_tolerance)?;
-    let refuse = |why: String| Error::input(format!("cannot quantize {}", source.model.name())).cause(why);
-    if !tensors.iter().any(|tensor| gguf::takes_main_type(&tensor.info)) {
-        return Err(refuse("it has no weight matrices".into()).hint("name a model"));
-    }
-    let fixed = request.fixed(tensors)?;
-
-    let (wanted, budget, mut asked) = match &request.goal {
-        Goal::Mix(mix) => {
-            let types = mix
-                .types(&source, !imatrix.is_empty())
-                .into_iter()
-                .zip(&fixed)
-                .map(|(dtype, fixed)| fixed.unwrap_or(dtype));
-            (types.collect(), None, json!({ "type": mix.name }))
+    fn choice(&self, inputs: &Inputs, wanted: &[Dtype], mut asked: Value, budget: Option<u64>) -> Result<Choice> {
+        if !self.overrides.is_empty() {
+            asked["tensor_types"] =
+                self.overrides.iter().map(|(pattern, dtype)| format!("{pattern}={dtype}")).collect();
         }
-        Goal::Size(budget, queue) => {
-            let header = gguf::header_bytes(&source.metadata, tensors.iter().map(|tensor| &tensor.info));
-            let allocation = queue.allocate(&source, &imatrix, &fixed, budget.saturating_sub(header))?;
+        let mix = if let Goal::Mix(mix) = self.goal { Some(mix) } else { None };
+        let Preflight { changed, audit, warnings } = Preflight::of(inputs, wanted, mix, self.is_strict, budget)?;
+        let most_used = audit.types.iter().filter(|row| row.dtype != F32).max_by_key(|row| row.elements);
+        let foreign = changed.keys().find(|dtype| codebook::TYPES.contains(dtype));
+        let recipe = Recipe {
+            request: asked,
+            file_type: mix.map_or(Mix::label_for(most_used.map_or(F32, |row| row.dtype)), |mix| mix.label),
+            llama_quantize: foreign.map(|&dtype| codebook::program_hash(dtype)).transpose()?,
+            types: changed,
+            weighting: self.weighting,
+            batch: Arc::default(),
+        };
+        let warnings = [&inputs.source.warnings[..], &warnings].concat();
+        Ok(Choice { recipe, budget, audit, predicted_kld: None, curve: Vec::new(), warnings })
+    }
+
+    fn within(
+        &self,
+        inputs: &Inputs,
+        budgets: &[u64],
+        queue: Option<&Queue>,
+        workshop: &Workshop,
+    ) -> Result<Vec<Choice>> {
+        let (fixed, header) = (self.fixed(&inputs.source)?, header_bytes(&inputs.source));
+        let prices = queue.is_none().then(|| Prices::new(inputs, &fixed, workshop)).transpose()?;
+        let is_measured = prices.is_some() && inputs.calibration.is_some();
+        let curve = prices.as_ref().filter(|_| is_measured).map_or(Vec::new(), |prices| prices.curve(header));
+        let caveat = match (queue, inputs.imatrix.is_empty()) {
+            _ if is_measured => None,
+            (Some(_), is_blind) => is_blind.then_some("without --imatrix, every tensor counts as equally important"),
+            (None, true) => Some(
+                "tensors are priced from their weights alone; `scruple calibrate --runtime llama.cpp` would add an imatrix",
+            ),
+            (None, false) => Some(
+                "tensors are priced from their weights and the imatrix, with no measured sensitivity and no error feedback",
+            ),
+        };
+        let of_budget = |&budget: &u64| {
+            let (room, mut asked) = (budget.saturating_sub(header), json!({ "size": budget, "allocator": "measured" }));
+            let (allocation, kld) = match (queue, &prices) {
+                (Some(queue), _) => {
+                    (asked["allocator"], asked["queue"]) = ("queue".into(), to_json(queue));
+                    (queue.allocate(&inputs.source, &inputs.imatrix, &fixed, room)?, 0.0)
+                }
+                (None, prices) => prices.as_ref().expect("there is no queue").allocate(room),
+            };
             let size = header + allocation.bytes;
-            if size > *budget {
-                let lower = if queue.allow_q3_or_lower || queue.squeeze {
-                    ""
-                } else {
-                    ", or lower the floors with --allow-q3-or-lower and an imatrix"
-                };
-                return Err(refuse(format!(
-                    "{budget} bytes is under its floors; the smallest size that works is {size}B"
-                ))
-                .hint(format!("ask for --size {} or more{lower}", size.div_ceil(1 << 20))));
-            }
-            let share = size as f64 / *budget as f64;
-            warnings.extend((share < WELL_FILLED).then(|| {
-                let why = match &allocation.ceilings[..] {
-                    [] => "no step that gains anything fits in the rest".into(),
-                    ceilings => format!(
-                        "these ceilings block it: {}; --max-tier and --free-pins lift them",
-                        ceilings.join(", ")
-                    ),
-                };
-                format!("THE BUDGET IS ONLY {:.1}% FILLED: {why}", 100.0 * share)
-            }));
-            warnings.extend(
-                imatrix.is_empty().then(|| "without --imatrix, every tensor counts as equally important".into()),
+            require_room(&inputs.source, size, budget, queue)?;
+            let mut choice = self.choice(inputs, &allocation.types, asked, Some(budget))?;
+            choice.warnings.extend(
+                shortfall(&allocation, size, budget)
+                    .into_iter()
+                    .chain(caveat.map(String::from))
+                    .chain(allocation.warnings),
             );
-            warnings.extend(allocation.warnings);
-            (allocation.types, Some(*budget), json!({ "size": budget, "allocator": "queue", "queue": to_json(queue) }))
-        }
-    };
-    if !request.overrides.is_empty() {
-        asked["tensor_types"] = request.overrides.iter().map(|(pattern, dtype)| format!("{pattern}={dtype}")).collect();
+            Ok(Choice { predicted_kld: is_measured.then_some(kld), curve: curve.clone(), ..choice })
+        };
+        budgets.iter().map(of_budget).collect()
     }
+}
 
-    let (mut changed, mut fallbacks, mut uncovered, mut starved) =
-        (BTreeMap::<_, Vec<_>>::new(), BTreeMap::<_, Vec<_>>::new(), Vec::new(), Vec::new());
-    let types: Vec<_> =
-        tensors.iter().zip(&wanted).map(|(tensor, &wanted)| fitting(wanted, tensor.info.row_len())).collect();
-    for ((Tensor { info, .. }, &wanted), &dtype) in tensors.iter().zip(&wanted).zip(&types) {
-        if dtype != info.dtype {
-            changed.entry(dtype).or_default().push(info.name.clone());
-        }
-        if dtype != wanted {
-            fallbacks.entry((wanted, dtype)).or_default().push(&info.name);
-        }
-        if imatrix.of(&info.name).is_none() && dtype.is_quantized() {
-            starved.extend(
-                needs_importance(&info.name, dtype, &request.goal).then(|| format!("{} as {dtype}", info.name)),
-            );
-            uncovered.extend((!imatrix.is_empty() && info.name.starts_with("blk.")).then_some(&info.name));
-        }
+/// Whether scruple can run this model. It first refuses what would otherwise be refused only after calibrating.
+pub fn can_calibrate(request: &Request, model: &Files) -> Result<bool> {
+    let mut source = Source::open(model)?;
+    let fixed = request.fixed(&source)?;
+    let is_runnable = source.decoder().is_ok() && Tokenizer::open(&source.model).is_ok();
+    if is_runnable && request.weighting.rounding.is_some_and(|rounding| rounding.rescales) {
+        source.metadata.set(gguf::RESCALED, true);
     }
-    if !starved.is_empty() {
-        return Err(refuse(format!("an imatrix entry is needed for {}", text::some_of(&starved)))
-            .hint("give an --imatrix that covers them, or a larger type with --tensor-type"));
+    if let Goal::Sizes(budgets, None) = &request.goal {
+        let least = header_bytes(&source) + measured::least_bytes(&source, &fixed);
+        budgets.iter().try_for_each(|&budget| require_room(&source, least, budget, None))?;
     }
-    for ((wanted, dtype), names) in fallbacks {
-        let fallback = format!("{wanted} does not fit the rows of {}, so they are {dtype}", text::some_of(&names));
-        if request.is_strict {
-            return Err(refuse(fallback).hint("choose types that fit, or leave out --strict-preflight"));
-        }
-        warnings.push(fallback);
-    }
-    warnings.extend(
-        (!uncovered.is_empty()).then(|| {
-            format!("the imatrix does not cover {}, so those are encoded without it", text::some_of(&uncovered))
-        }),
-    );
+    Ok(is_runnable)
+}
 
-    let audit = rehearse(&source, &types)?;
-    let written: BTreeMap<_, _> = audit.tensors.iter().map(|row| (&row.name, row.dtype)).collect();
-    let is_as_planned = tensors.iter().zip(&types).all(|(tensor, dtype)| written.get(&tensor.info.name) == Some(dtype));
-    if !is_as_planned || budget.is_some_and(|budget| audit.size > budget) {
-        return Err(Error::environment("the file's header would not match its plan")
-            .hint("nothing was written; please report this"));
-    }
-    let most_used =
-        audit.types.iter().filter(|row| row.dtype != F32).max_by_key(|row| row.elements).map_or(F32, |row| row.dtype);
-    let recipe = Recipe {
-        request: asked,
-        file_type: if let Goal::Mix(mix) = request.goal { mix.label } else { Mix::label_for(most_used) },
-        llama_quantize: changed
-            .keys()
-            .find(|dtype| codebook::TYPES.contains(dtype))
-            .map(|&dtype| codebook::program_hash(dtype))
-            .transpose()?,
-        types: changed,
-        imatrix_method: request.imatrix_method,
+/// One choice for each build. `files` are the model, and then a calibration or any imatrices.
+pub fn choose(request: &Request, files: &[Files], workshop: &Workshop) -> Result<Vec<Choice>> {
+    let inputs = Inputs::open(files, request.weighting, request.imatrix_tolerance)?;
+    let mut choices = match &request.goal {
+        Goal::Mix(mix) => {
+            let types =
+                mix.types(&inputs.source, !inputs.imatrix.is_empty()).into_iter().zip(request.fixed(&inputs.source)?);
+            let wanted: Vec<_> = types.map(|(dtype, fixed)| fixed.unwrap_or(dtype)).collect();
+            vec![request.choice(&inputs, &wanted, json!({ "type": mix.name }), None)?]
+        }
+        Goal::Sizes(budgets, queue) => request.within(&inputs, budgets, queue.as_deref(), workshop)?,
     };
-    Ok(Choice { recipe, budget, audit, warnings })
+    let wanted =
+        choices.iter().flat_map(|choice| choice.recipe.named_types()).map(|(name, dtype)| (name.clone(), dtype));
+    let batch = Arc::new(Batch { wanted: wanted.collect(), ..Batch::default() });
+    choices.iter_mut().for_each(|choice| choice.recipe.batch = batch.clone());
+    Ok(choices)
 }

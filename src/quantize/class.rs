@@ -53,6 +53,12 @@ pub fn tag(name: &str) -> String {
     layer_of(name).map_or("global".into(), |(_, layer, _)| format!("{}@{layer}", kind(name)))
 }
 
+pub fn in_prediction_head(name: &str, source: &super::Source) -> bool {
+    let extra = source.count("nextn_predict_layers");
+    kind(name) == "nextn"
+        || extra > 0 && layer_of(name).is_some_and(|(_, layer, _)| layer + extra >= source.count("block_count"))
+}
+
 pub fn can_go_below_four_bits(name: &str) -> bool {
     CAN_Q3.split(' ').any(|known| known == kind(name))
 }

@@ -5,7 +5,9 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::format::{Blob, Files, Model, gguf};
+use crate::format::output::OutputTensor;
+use crate::format::{Blob, Files, Model, TensorInfo, gguf};
+use crate::tensor::Dtype;
 use crate::{Error, Result, text};
 
 /// The legacy form is read whole. The largest real ones are a few hundred megabytes.
@@ -37,7 +39,7 @@ pub fn weights(entry: &[f32]) -> Arc<[f32]> {
 fn invalid(name: &str, why: impl std::fmt::Display) -> Error {
     Error::input(format!("{name} is not a usable imatrix"))
         .cause(why)
-        .hint("make one for this model with llama-imatrix")
+        .hint("make one for this model with `scruple calibrate` or llama-imatrix")
 }
 
 fn from_gguf(files: &Files) -> Result<Imatrix> {
@@ -78,6 +80,9 @@ fn from_legacy(mut bytes: &[u8]) -> Option<Imatrix> {
 impl Imatrix {
     fn read(files: &Files, model: &Model) -> Result<Self> {
         let name = &files.name;
+        if let Some(inner) = files.get(super::IMATRIX_FILE) {
+            return Self::read(&Files::single(inner.clone()), model);
+        }
         let blob: &dyn Blob = &**files.get("").ok_or_else(|| invalid(name, "it is a folder"))?;
         let Self(mut entries) = if blob.size() >= 4 && blob.read_vec(0, 4)? == gguf::MAGIC {
             from_gguf(files)?
@@ -147,6 +152,29 @@ impl Imatrix {
 
     pub fn of(&self, tensor: &str) -> Option<&[f32]> {
         self.0.get(tensor).map(Vec::as_slice)
+    }
+
+    pub fn insert(&mut self, tensor: &str, values: Vec<f32>) {
+        self.0.insert(tensor.into(), values);
+    }
+
+    /// As llama-imatrix would write it, for a model without experts.
+    pub fn to_gguf(&self, name: &str, chunks: usize, context: usize) -> Arc<dyn Blob> {
+        let (mut metadata, count) = (gguf::Metadata::default(), (chunks * context) as f32);
+        metadata.set("general.type", "imatrix");
+        metadata.set("imatrix.datasets", gguf::Value::texts([super::calibration::TEXT_FILE]));
+        metadata.set("imatrix.chunk_count", chunks as u32);
+        metadata.set("imatrix.chunk_size", context as u32);
+        let row = |name: String, values: Vec<f32>| {
+            OutputTensor::from_values(TensorInfo { name, dtype: Dtype::F32, shape: vec![1, values.len()] }, values)
+        };
+        let entry = |(tensor, means): (&String, &Vec<f32>)| {
+            [
+                row(format!("{tensor}.in_sum2"), means.iter().map(|mean| mean * count).collect()),
+                row(format!("{tensor}.counts"), vec![count]),
+            ]
+        };
+        gguf::file(name, &metadata, self.0.iter().flat_map(entry).collect())
     }
 
     /// The legacy form of these tensors' entries.

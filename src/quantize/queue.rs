@@ -7,6 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
+use super::choose::Allocation;
 use super::class::{self, Class};
 use super::imatrix::mean;
 use super::mix::fitting;
@@ -16,7 +17,6 @@ use super::{Imatrix, Source};
 use crate::arch::Architecture;
 use crate::format::{Tensor, TensorInfo, gguf};
 use crate::tensor::Dtype::{self, *};
-use crate::tensor::layer_of;
 use crate::{Error, Result};
 
 const ROUTERS: [&str; 2] = ["ffn_gate_inp", "exp_probs_b"];
@@ -73,8 +73,7 @@ pub struct Queue {
 }
 
 fn rung(name: &str) -> std::result::Result<Dtype, String> {
-    let found = LADDER.iter().map(|rung| rung.0).find(|dtype| dtype.name().eq_ignore_ascii_case(name));
-    found.ok_or_else(|| crate::text::suggest(name, LADDER.iter().map(|rung| rung.0.name())))
+    Dtype::among(name, LADDER.iter().map(|rung| rung.0))
 }
 
 /// Tensors that share an input, and so move as one.
@@ -101,16 +100,6 @@ impl Group<'_> {
     }
 }
 
-pub struct Allocation {
-    /// The type that is wanted for each of the source's tensors.
-    pub types: Vec<Dtype>,
-    /// The bytes of tensor data. Over the budget only if the floors are.
-    pub bytes: u64,
-    /// What stopped it, if every group reached its ceiling.
-    pub ceilings: Vec<String>,
-    pub warnings: Vec<String>,
-}
-
 /// The places of these numbers, largest first. Ties go to the earlier.
 fn ranked(numbers: impl Iterator<Item = f64>) -> Vec<usize> {
     let mut places: Vec<_> = numbers.enumerate().collect();
@@ -121,16 +110,13 @@ fn ranked(numbers: impl Iterator<Item = f64>) -> Vec<usize> {
 impl Queue {
     /// The type of a tensor that stays out of the queue.
     fn pin(&self, info: &TensorInfo, source: &Source) -> Option<Dtype> {
-        let (kind, trunk) =
-            (class::kind(&info.name), source.count("block_count").saturating_sub(source.count("nextn_predict_layers")));
-        let in_head = source.count("nextn_predict_layers") > 0
-            && layer_of(&info.name).is_some_and(|(_, layer, _)| layer >= trunk);
+        let kind = class::kind(&info.name);
         match kind {
             _ if info.dtype.is_float() && (info.shape.len() <= 1 || kind == "ssm_conv1d") => Some(F32),
             _ if info.dtype.is_float() && ROUTERS.contains(&kind) => (!self.free_pins).then_some(F16),
             _ if !gguf::takes_main_type(info) => Some(info.dtype),
             _ if self.free_pins => None,
-            _ if in_head || kind == "nextn" => Some(Q8_0),
+            _ if class::in_prediction_head(&info.name, source) => Some(Q8_0),
             "output" | "token_embd" => Some(Q5_K),
             _ => None,
         }

@@ -29,6 +29,7 @@ pub enum Operation {
     Battery,
     Merge,
     Convert,
+    Calibrate,
     Quantize,
     Fuse,
     Graft,

@@ -44,6 +44,7 @@ pub use status::Status;
 use crate::progress::Progress;
 use crate::record::RecordSet;
 use crate::store::{Store, durable};
+use crate::workshop::Workshop;
 use crate::{Error, IoContext, Result};
 use git::Git;
 
@@ -158,8 +159,12 @@ impl Repo {
         self.git.run(args).map(drop)
     }
 
+    pub fn workshop(&self) -> Workshop {
+        Workshop { progress: self.progress.clone(), folder: self.store.root().join("tmp") }
+    }
+
     /// A temporary folder on the store's disk.
     pub fn scratch(&self) -> Result<durable::Scratch> {
-        durable::Scratch::within(&self.store.root().join("tmp"))
+        self.workshop().scratch()
     }
 }

@@ -26,6 +26,29 @@ pub enum Conclusion {
     Quarantine = 3,
 }
 
+/// One result as itself, or more as a list.
+pub struct Several<T>(pub Vec<T>);
+
+impl<T: serde::Serialize> serde::Serialize for Several<T> {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        if let [only] = &self.0[..] { only.serialize(serializer) } else { self.0.serialize(serializer) }
+    }
+}
+
+impl<T: Report> Report for Several<T> {
+    fn write(&self, page: &mut Page) {
+        for report in &self.0 {
+            page.gap();
+            report.write(page);
+        }
+    }
+
+    fn conclusion(&self) -> Conclusion {
+        let worst = self.0.iter().map(Report::conclusion).filter(|&conclusion| conclusion != Conclusion::Done);
+        worst.min_by_key(|&conclusion| conclusion as u8).unwrap_or(Conclusion::Done)
+    }
+}
+
 pub trait Report: serde::Serialize {
     fn write(&self, page: &mut Page);
 

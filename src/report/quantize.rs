@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use super::page::{percent, size, word};
+use super::page::{number, percent, size, word};
 use super::{Conclusion, Page, Report};
 use crate::quantize::audit::{Audit, Audited};
 use crate::quantize::{Choice, Limits};
@@ -56,11 +56,23 @@ fn write_choice(choice: &Choice, lists_tensors: bool, page: &mut Page) {
             size(budget - choice.audit.size)
         ));
     }
+    choice.predicted_kld.iter().for_each(|&kld| page.line(format!("  predicted KLD {}", number(kld))));
 }
 
 impl Report for ShownPlan<Choice> {
     fn write(&self, page: &mut Page) {
         write_choice(&self.shown, self.lists_tensors, page);
+        let curve = &self.shown.curve;
+        if let Some(least) = curve.iter().map(|point| point.kld).filter(|&kld| kld > 0.0).reduce(f64::min) {
+            // Each mark is a factor of the root of two.
+            let bar = |kld: f64| "▪".repeat(1 + (2.0 * (kld / least).log2()).clamp(0.0, 60.0) as usize);
+            page.gap();
+            page.table(
+                2,
+                [">size", ">predicted KLD", ""],
+                curve.iter().map(|point| [size(point.size), number(point.kld), bar(point.kld)]),
+            );
+        }
     }
 }
 

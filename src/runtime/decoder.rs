@@ -1,4 +1,4 @@
-//! The forward pass, in `f32`, one layer at a time over a whole batch.
+//! The forward pass, one layer at a time over a whole batch.
 //!
 //! Invariant: only half a layer's weights are in memory at once, so memory follows the model's
 //! width and the batch, never its depth.
@@ -9,19 +9,16 @@ use std::ops::Range;
 use candle_core::Tensor;
 use rayon::prelude::*;
 
-use super::attention::{Attention, Rotation};
-use super::delta_net::DeltaNet;
-use super::layers::{FeedForward, Loader};
+use super::layers::Loader;
 use super::ops;
+use super::sublayer::{Half, Site, Slab, Sublayer};
 use crate::arch::{Mixer, Network};
 use crate::format::Model;
 use crate::parallel::spans;
 use crate::progress::Task;
 use crate::tensor::BLOCK_ELEMENTS;
+use crate::tensor::product::{Packed, Precision, View};
 use crate::{Error, Result, text};
-
-/// Attention or a feed-forward network: maps a slab's rows, given where each sequence lies in them.
-type Block<'a> = dyn Fn(&Tensor, &[Range<usize>]) -> Result<Tensor> + Sync + 'a;
 
 /// Sequences are packed into matrices of about this many rows, which threads work on side by side.
 const SLAB_TOKENS: usize = 512;
@@ -41,15 +38,15 @@ impl States {
     pub fn rows(&self) -> usize {
         self.0.dims()[0]
     }
-}
 
-struct Slab {
-    hidden: Tensor,
-    sequences: Vec<Range<usize>>,
+    pub fn values(&self) -> Vec<f32> {
+        ops::values(&self.0)
+    }
 }
 
 pub struct Decoder {
     pub network: Network,
+    pub precision: Precision,
 }
 
 impl Decoder {
@@ -68,7 +65,7 @@ impl Decoder {
             .iter()
             .filter_map(|slot| network.find(&slot.gguf))
             .try_for_each(|(_, tensor)| tensor.decoder().map(drop))?;
-        Ok(Self { network })
+        Ok(Self { network, precision: Precision::Exact })
     }
 
     /// How many tokens to pass to [`Decoder::run`] at once.
@@ -83,7 +80,7 @@ impl Decoder {
 
     /// How far running these requests advances a task.
     pub fn steps(&self, requests: &[Request]) -> u64 {
-        (requests.iter().map(|request| request.tokens.len()).sum::<usize>() * self.network.hyper.layers()) as u64
+        (requests.iter().map(|request| request.tokens.len()).sum::<usize>() * 2 * self.network.hyper.layers()) as u64
     }
 
     pub fn require_token(&self, token: usize) -> Result<()> {
@@ -96,13 +93,36 @@ impl Decoder {
     }
 
     fn loader(&self, prefix: String) -> Loader<'_> {
-        Loader { network: &self.network, prefix }
+        Loader { network: &self.network, prefix, precision: self.precision, goes_back: false }
+    }
+
+    fn halves_of(layers: impl Iterator<Item = (usize, Mixer)>) -> Vec<Half> {
+        layers.flat_map(|(layer, mixer)| [Some(mixer), None].map(|mixer| Half { layer, mixer })).collect()
+    }
+
+    /// In the order that they run.
+    pub fn halves(&self) -> Vec<Half> {
+        Self::halves_of(self.network.hyper.mixers.iter().copied().enumerate())
+    }
+
+    pub fn sites(&self, half: Half) -> [Site; 2] {
+        half.sites(&self.loader(format!("blk.{}.", half.layer)))
+    }
+
+    pub fn load(&self, half: Half, slabs: &[Slab], goes_back: bool) -> Result<Sublayer<'_>> {
+        let longest = slabs.iter().flat_map(|slab| &slab.sequences).map(Range::len).max().unwrap_or(0);
+        Sublayer::load(&Loader { goes_back, ..self.loader(format!("blk.{}.", half.layer)) }, half, longest)
     }
 
     pub fn run(&self, requests: &[Request], task: &Task) -> Result<States> {
         let slabs = self.embed(requests)?;
-        self.run_layers(&slabs, self.network.hyper.mixers.iter().copied().enumerate(), task)?;
-        self.finish(&slabs, requests, "output_norm")
+        self.run_halves(&slabs, self.halves(), task)?;
+        self.states(&slabs, requests)
+    }
+
+    /// Ends a pass whose slabs have been through every half.
+    pub fn states(&self, slabs: &[Slab], requests: &[Request]) -> Result<States> {
+        self.finish(slabs, requests, "output_norm")
     }
 
     /// Runs the multi-token prediction head, if there is one. `states` are those of every position,
@@ -119,15 +139,13 @@ impl Decoder {
             slab.hidden = join.apply(&Tensor::cat(&both, 1)?.contiguous()?)?;
             row += rows;
         }
-        self.run_layers(
-            &slabs,
-            (first..first + self.network.hyper.mtp_layers).map(|layer| (layer, Mixer::Full)),
-            task,
-        )?;
+        let layers = (first..first + self.network.hyper.mtp_layers).map(|layer| (layer, Mixer::Full));
+        self.run_halves(&slabs, Self::halves_of(layers), task)?;
         self.finish(&slabs, following, &format!("{}shared_head_norm", head.prefix)).map(Some)
     }
 
-    fn embed(&self, requests: &[Request]) -> Result<Vec<Slab>> {
+    /// Packs the requests into slabs. How they are packed does not depend on the number of threads.
+    pub fn embed(&self, requests: &[Request]) -> Result<Vec<Slab>> {
         let (hyper, name) = (&self.network.hyper, self.network.model.name());
         let width = hyper.width;
         let mut tokens: Vec<_> =
@@ -145,7 +163,7 @@ impl Decoder {
         let positions = self.loader(String::new()).optional_vector("position_embd.weight")?;
 
         let total: usize = requests.iter().map(|request| request.tokens.len()).sum();
-        let slab_tokens = SLAB_TOKENS.min(total.div_ceil(rayon::current_num_threads()).max(128));
+        let slab_tokens = SLAB_TOKENS.min(total.div_ceil(2).max(128));
         let mut slabs = Vec::new();
         let (mut values, mut sequences) = (Vec::new(), Vec::new());
         for (index, request) in requests.iter().enumerate() {
@@ -169,43 +187,11 @@ impl Decoder {
         Ok(slabs)
     }
 
-    fn run_layers(&self, slabs: &[Slab], layers: impl Iterator<Item = (usize, Mixer)>, task: &Task) -> Result<()> {
-        let (architecture, hyper) = (self.network.architecture, &self.network.hyper);
-        let longest = slabs.iter().flat_map(|slab| &slab.sequences).map(Range::len).max().unwrap_or(0);
-        let rotation = |rope| {
-            (!architecture.classic).then(|| Rotation::new(&self.loader(String::new()), rope, longest)).transpose()
-        };
-        let (global, local) = (rotation(&hyper.rope)?, rotation(&hyper.local_rope)?);
-
-        for (layer, mixer) in layers {
-            let loader = self.loader(format!("blk.{layer}."));
-            // Adds a block's output to every slab, between the block's norms.
-            let residual = |before: &str, after: &str, block: &Block| {
-                let (before, after) =
-                    (loader.norm(before)?, architecture.output_norms.then(|| loader.norm(after)).transpose()?);
-                slabs.par_iter().with_max_len(1).try_for_each(|slab| {
-                    let output = block(&before.apply(&slab.hidden)?, &slab.sequences)?;
-                    after.iter().try_for_each(|norm| ops::edit(&output, |values| norm.in_place(values)))?;
-                    let scale = hyper.residual_scale;
-                    ops::combine(&slab.hidden, &output, |hidden, output| hidden + scale * output)
-                })
-            };
-            let mix = |block: &Block| residual("attn_norm", "post_attention_norm", block);
-            let attend = |rotation: &Option<Rotation>, window| {
-                let attention = Attention::load(&loader, rotation.as_ref(), window)?;
-                mix(&|input, sequences| attention.apply(input, sequences))
-            };
-            match mixer {
-                Mixer::Full => attend(&global, usize::MAX)?,
-                Mixer::Sliding(window) => attend(&local, window)?,
-                Mixer::Linear(shape) => {
-                    let delta_net = DeltaNet::load(&loader, shape)?;
-                    mix(&|input, sequences| delta_net.apply(input, sequences))?;
-                }
-            }
-            let feed_forward = FeedForward::load(&loader)?;
-            residual(architecture.ffn_norm, "post_ffw_norm", &|input, _| feed_forward.apply(input))?;
-            task.advance(slabs.iter().map(|slab| slab.hidden.dims()[0] as u64).sum());
+    fn run_halves(&self, slabs: &[Slab], halves: Vec<Half>, task: &Task) -> Result<()> {
+        for half in halves {
+            let sublayer = self.load(half, slabs, false)?;
+            slabs.par_iter().with_max_len(1).try_for_each(|slab| sublayer.advance(slab).map(drop))?;
+            task.advance(slabs.iter().map(|slab| slab.rows() as u64).sum());
         }
         Ok(())
     }
@@ -223,30 +209,59 @@ impl Decoder {
         ops::matrix(kept, width).map(States)
     }
 
-    /// One row of logits for each of `rows`, end to end. The head is read a tile at a time.
+    /// The output matrix, which may be the embedding.
+    pub fn head(&self) -> &crate::format::Tensor {
+        let head = self.network.find("output.weight").or_else(|| self.network.find("token_embd.weight"));
+        head.expect("a sound network has an embedding").1
+    }
+
+    /// The head is read a tile at a time.
+    fn tiles(&self) -> impl Iterator<Item = Range<usize>> {
+        spans(self.network.hyper.vocab, (2 * BLOCK_ELEMENTS / self.network.hyper.width).next_multiple_of(64).max(64))
+    }
+
+    fn tile(&self, tokens: &Range<usize>) -> Result<Vec<f32>> {
+        self.head().read_values(tokens.start * self.network.hyper.width..tokens.end * self.network.hyper.width)
+    }
+
+    /// One row of logits for each of `rows`, end to end.
     pub fn logits(&self, states: &States, rows: Range<usize>) -> Result<Vec<f32>> {
         let hyper = &self.network.hyper;
-        let head = self.network.find("output.weight").or_else(|| self.network.find("token_embd.weight"));
-        let (_, head) = head.expect("a sound network has an embedding");
-        let states = states.0.narrow(0, rows.start, rows.len())?;
-        let tile_rows = (4 * BLOCK_ELEMENTS / hyper.width).next_multiple_of(64).max(64);
-
         let mut logits = vec![0.0; rows.len() * hyper.vocab];
-        let mut tiles: Vec<_> = spans(hyper.vocab, tile_rows).map(|tokens| (tokens, Vec::new())).collect();
+        let mut tiles: Vec<_> = self.tiles().map(|tokens| (tokens, Vec::new())).collect();
         for row in logits.chunks_mut(hyper.vocab) {
-            row.chunks_mut(tile_rows).zip(&mut tiles).for_each(|(part, (_, parts))| parts.push(part));
+            row.chunks_mut(tiles[0].0.len()).zip(&mut tiles).for_each(|(part, (_, parts))| parts.push(part));
         }
-        tiles.into_par_iter().try_for_each(|(tokens, parts)| -> Result<()> {
-            let tile =
-                ops::matrix(head.read_values(tokens.start * hyper.width..tokens.end * hyper.width)?, hyper.width)?;
-            ops::read(&states.matmul(&tile.t()?)?, |product| {
-                for (part, row) in parts.into_iter().zip(product.chunks(tokens.len())) {
+        ops::read(&states.0, |states| {
+            let states = View::new(states, hyper.width).rows(rows);
+            tiles.into_par_iter().try_for_each(|(tokens, parts)| -> Result<()> {
+                let tile = Packed::new(View::new(&self.tile(&tokens)?, hyper.width).t(), self.precision);
+                for (part, row) in parts.into_iter().zip(tile.times(states).chunks(tokens.len())) {
                     part.copy_from_slice(row);
                     ops::scale_and_cap(part, hyper.logit_scale, hyper.logit_cap);
                 }
-            });
-            Ok(())
+                Ok(())
+            })
         })?;
         Ok(logits)
+    }
+
+    /// From gradients at the head's product, before any scale or cap, those at the final states.
+    pub fn head_back(&self, gradients: &[f32]) -> Result<Vec<f32>> {
+        let hyper = &self.network.hyper;
+        let gradients = View::new(gradients, hyper.vocab);
+        let (mut sum, tiles) = (vec![0.0; gradients.rows * hyper.width], self.tiles().collect::<Vec<_>>());
+        for tiles in tiles.chunks(8) {
+            let tokens = tiles[0].start..tiles[tiles.len() - 1].end;
+            let tile = Packed::new(View::new(&self.tile(&tokens)?, hyper.width), self.precision);
+            tile.add(gradients.columns(tokens), 1.0, &mut sum, hyper.width);
+        }
+        Ok(sum)
+    }
+
+    /// From the gradient at the final state of each of a slab's tokens, that at the slab.
+    pub fn states_back(&self, slab: &Slab, gradient: Vec<f32>) -> Result<Slab> {
+        let (norm, gradient) = (self.loader(String::new()).norm("output_norm")?, slab.with_values(gradient)?);
+        Ok(Slab { hidden: norm.back(&slab.hidden, &gradient.hidden)?, ..gradient })
     }
 }

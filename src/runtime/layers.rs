@@ -1,9 +1,10 @@
-//! Weights, loaded as `f32` for as long as one block of one layer runs.
+//! Weights, loaded for as long as one half of one layer runs.
 
 use candle_core::Tensor;
 
 use super::ops;
-use crate::arch::{Activation, Form, Network, Norm};
+use crate::arch::{Form, Network, Norm};
+use crate::tensor::product::{Packed, Precision, View};
 use crate::tensor::reduce;
 use crate::tensor::simd::vectorized;
 use crate::{Error, Result};
@@ -12,6 +13,9 @@ use crate::{Error, Result};
 pub struct Loader<'a> {
     pub network: &'a Network,
     pub prefix: String,
+    pub precision: Precision,
+    /// Whether gradients will flow back through the matrices.
+    pub goes_back: bool,
 }
 
 impl Loader<'_> {
@@ -46,9 +50,14 @@ impl Loader<'_> {
     pub fn linear(&self, stem: &str) -> Result<Linear> {
         let name = format!("{stem}.weight");
         let (form, tensor) = self.form(&name).ok_or_else(|| self.missing(&name))?;
-        let stored = ops::matrix(tensor.values()?, tensor.info.row_len())?;
-        let weight = if form == Form::Transposed { stored } else { stored.t()? };
-        Ok(Linear { weight, bias: self.optional_vector(&format!("{stem}.bias"))? })
+        let values = tensor.values()?;
+        let stored = View::new(&values, tensor.info.row_len());
+        let weight = if form == Form::Transposed { stored } else { stored.t() };
+        Ok(Linear {
+            forward: Packed::new(weight, self.precision),
+            backward: self.goes_back.then(|| Packed::new(weight.t(), self.precision)),
+            bias: self.optional_vector(&format!("{stem}.bias"))?,
+        })
     }
 
     pub fn norm(&self, stem: &str) -> Result<Normalizer> {
@@ -74,17 +83,22 @@ fn add_to_rows(values: &mut [f32], bias: &[f32]) {
 
 pub struct Linear {
     /// Inputs by outputs.
-    weight: Tensor,
+    forward: Packed,
+    backward: Option<Packed>,
     bias: Option<Vec<f32>>,
 }
 
 impl Linear {
     pub fn apply(&self, input: &Tensor) -> Result<Tensor> {
-        let output = input.matmul(&self.weight)?;
-        if let Some(bias) = &self.bias {
-            ops::edit(&output, |values| add_to_rows(values, bias))?;
-        }
-        Ok(output)
+        let mut output = ops::read(input, |input| self.forward.times(View::new(input, self.forward.rows)));
+        self.bias.iter().for_each(|bias| add_to_rows(&mut output, bias));
+        ops::matrix(output, self.forward.columns)
+    }
+
+    /// The gradient at the input, from that at the output.
+    pub fn back(&self, gradient: &Tensor) -> Result<Tensor> {
+        let weight = self.backward.as_ref().expect("it was loaded to go back");
+        ops::matrix(ops::read(gradient, |gradient| weight.times(View::new(gradient, weight.rows))), weight.columns)
     }
 }
 
@@ -96,18 +110,28 @@ pub struct Normalizer {
 }
 
 impl Normalizer {
+    #[inline(always)]
+    fn centre(&self, row: &mut [f32]) {
+        if self.centres {
+            let mean = (reduce::sum_pairs(row, row, |value, _| value) / row.len() as f64) as f32;
+            row.iter_mut().for_each(|value| *value -= mean);
+        }
+    }
+
+    /// Centres the row if need be, and returns what gives it unit mean square.
+    #[inline(always)]
+    fn inverse_spread(&self, row: &mut [f32]) -> f32 {
+        self.centre(row);
+        // Squares that overflow f32 must give NaN, as in other runtimes, and not zeros.
+        let mean_square = (reduce::sum_pairs(row, row, |value, _| value * value) / row.len() as f64) as f32;
+        if mean_square.is_finite() { 1.0 / (mean_square + self.eps).sqrt() } else { f32::NAN }
+    }
+
     /// Normalizes each run of values that is as long as the weight.
     pub fn in_place(&self, values: &mut [f32]) {
-        let size = self.weight.len() as f64;
         vectorized! {
             for row in values.chunks_mut(self.weight.len()) {
-                if self.centres {
-                    let mean = (reduce::sum_pairs(row, row, |value, _| value) / size) as f32;
-                    row.iter_mut().for_each(|value| *value -= mean);
-                }
-                // Squares that overflow f32 must give NaN, as in other runtimes, and not zeros.
-                let mean_square = (reduce::sum_pairs(row, row, |value, _| value * value) / size) as f32;
-                let inverse = if mean_square.is_finite() { 1.0 / (mean_square + self.eps).sqrt() } else { f32::NAN };
+                let inverse = self.inverse_spread(row);
                 row.iter_mut().zip(&self.weight).for_each(|(value, weight)| *value *= inverse * weight);
             }
         }
@@ -115,44 +139,23 @@ impl Normalizer {
     }
 
     pub fn apply(&self, input: &Tensor) -> Result<Tensor> {
-        let mut values = ops::read(input, <[f32]>::to_vec);
+        let mut values = ops::values(input);
         self.in_place(&mut values);
-        ops::matrix(values, self.weight.len())
-    }
-}
-
-pub struct FeedForward {
-    gate: Option<Linear>,
-    up: Linear,
-    down: Linear,
-    activation: Activation,
-}
-
-impl FeedForward {
-    pub fn load(loader: &Loader) -> Result<Self> {
-        Ok(Self {
-            gate: loader.optional("ffn_gate", Loader::linear)?,
-            up: loader.linear("ffn_up")?,
-            down: loader.linear("ffn_down")?,
-            activation: loader.network.hyper.activation,
-        })
+        ops::matrix(values, input.dim(1)?)
     }
 
-    pub fn apply(&self, input: &Tensor) -> Result<Tensor> {
-        let (inner, activation) = (self.up.apply(input)?, self.activation);
-        match &self.gate {
-            Some(gate) => ops::combine(
-                &inner,
-                &gate.apply(input)?,
-                #[inline(always)]
-                |up, gate| up * ops::activate(activation, gate),
-            )?,
-            None => ops::edit(&inner, |values| {
-                vectorized!(for value in values {
-                    *value = ops::activate(activation, *value)
-                })
-            })?,
+    /// The gradient at the input, from that at the output.
+    pub fn back(&self, input: &Tensor, gradient: &Tensor) -> Result<Tensor> {
+        let (mut rows, mut gradients, size) = (ops::values(input), ops::values(gradient), self.weight.len());
+        vectorized! {
+            for (row, gradient) in rows.chunks_mut(size).zip(gradients.chunks_mut(size)) {
+                let inverse = self.inverse_spread(row);
+                gradient.iter_mut().zip(&self.weight).for_each(|(gradient, weight)| *gradient *= weight * inverse);
+                let along = reduce::sum_pairs(row, gradient, |a, b| a * b) as f32 * inverse * inverse / size as f32;
+                gradient.iter_mut().zip(&*row).for_each(|(gradient, value)| *gradient -= along * value);
+                self.centre(gradient);
+            }
         }
-        self.down.apply(&inner)
+        ops::matrix(gradients, input.dim(1)?)
     }
 }

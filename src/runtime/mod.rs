@@ -4,12 +4,16 @@ mod attention;
 mod decoder;
 mod delta_net;
 mod layers;
+pub mod llama;
 pub mod older_files;
 mod ops;
+mod sublayer;
 mod tokenizer;
 pub mod vocabulary;
 
 pub use decoder::{Decoder, Request, States};
+pub use ops::softmax;
+pub use sublayer::{Half, Origin, Site, Slab, Sublayer, Traffic};
 pub use tokenizer::Tokenizer;
 
 /// Names the forward pass in a score's protocol. Raise it when results change beyond rounding.

@@ -1,5 +1,5 @@
-//! Activations are candle tensors, and candle multiplies them. The steps between products run in
-//! place here, since candle's own elementwise operations allocate and do not vectorize.
+//! Activations are candle tensors. The steps between products are written here, since candle's own
+//! elementwise operations do not vectorize.
 
 use candle_core::{CpuStorage, Device, InplaceOp1, Layout, Storage, Tensor};
 
@@ -23,6 +23,10 @@ pub fn read<R>(tensor: &Tensor, visit: impl FnOnce(&[f32]) -> R) -> R {
     let (storage, layout) = tensor.storage_and_layout();
     let Storage::Cpu(CpuStorage::F32(values)) = &*storage else { unreachable!("the decoder holds f32 in memory") };
     visit(&values[extent(layout)])
+}
+
+pub fn values(tensor: &Tensor) -> Vec<f32> {
+    read(tensor, <[f32]>::to_vec)
 }
 
 /// Changes the values of a contiguous tensor in place.
@@ -57,14 +61,57 @@ pub fn combine(tensor: &Tensor, other: &Tensor, combine: impl Fn(f32, f32) -> f3
     })
 }
 
+/// A new tensor of `map(value, other's value)`.
 #[inline(always)]
-pub fn activate(activation: Activation, x: f32) -> f32 {
+pub fn map(tensor: &Tensor, other: &Tensor, map: impl Fn(f32, f32) -> f32) -> Result<Tensor> {
+    let copy = Tensor::from_vec(values(tensor), tensor.shape(), &Device::Cpu)?;
+    combine(&copy, other, map).map(|()| copy)
+}
+
+/// Both activations are `x * sigmoid(f(x))`. This is `f` and its derivative.
+#[inline(always)]
+fn logit(activation: Activation, x: f32) -> (f32, f32) {
     // (1 + tanh y) / 2 is the sigmoid of 2y.
     const TWICE_ROOT_TWO_OVER_PI: f32 = 1.595_769_2;
-    x * math::sigmoid(match activation {
-        Activation::Silu => x,
-        Activation::Gelu => TWICE_ROOT_TWO_OVER_PI * (x + 0.044_715 * x * x * x),
-    })
+    match activation {
+        Activation::Silu => (x, 1.0),
+        Activation::Gelu => {
+            (TWICE_ROOT_TWO_OVER_PI * (x + 0.044_715 * x * x * x), TWICE_ROOT_TWO_OVER_PI * (1.0 + 0.134_145 * x * x))
+        }
+    }
+}
+
+#[inline(always)]
+pub fn activate(activation: Activation, x: f32) -> f32 {
+    x * math::sigmoid(logit(activation, x).0)
+}
+
+#[inline(always)]
+pub fn slope(activation: Activation, x: f32) -> f32 {
+    let (logit, steepness) = logit(activation, x);
+    let share = math::sigmoid(logit);
+    share + x * share * (1.0 - share) * steepness
+}
+
+pub fn gated(activation: Activation, values: &Tensor, gate: &Tensor) -> Result<Tensor> {
+    map(
+        values,
+        gate,
+        #[inline(always)]
+        move |value, gate| value * activate(activation, gate),
+    )
+}
+
+/// The gradients at the gate and at the values.
+pub fn gated_back(activation: Activation, values: &Tensor, gate: &Tensor, gradient: &Tensor) -> Result<[Tensor; 2]> {
+    let at_gate = map(gradient, values, |gradient, value| gradient * value)?;
+    combine(
+        &at_gate,
+        gate,
+        #[inline(always)]
+        move |gradient, gate| gradient * slope(activation, gate),
+    )?;
+    Ok([at_gate, gated(activation, gradient, gate)?])
 }
 
 /// Multiplies by `scale`, then squeezes smoothly into `±cap`.

@@ -82,6 +82,31 @@ impl Tokenizer {
         Ok(self.inner.encode_fast(text, false).map_err(|error| self.failed(error))?.get_ids().to_vec())
     }
 
+    /// The text's whole chunks, at most `limit` of them, as llama.cpp's tools cut it.
+    pub fn chunks(&self, text: &str, context: usize, limit: usize) -> Result<Vec<Vec<u32>>> {
+        let text = text.strip_suffix('\n').unwrap_or(text);
+        // A cut changes only the tokens near it, so a few chunks need only the start of a long text.
+        let enough = limit.saturating_add(1).saturating_mul(context).saturating_add(1024);
+        let mut bytes = enough.saturating_mul(5);
+        let tokens = loop {
+            let tokens = self.encode(&text[..text.floor_char_boundary(bytes)])?;
+            if bytes >= text.len() || tokens.len() >= enough {
+                break tokens;
+            }
+            bytes = bytes.saturating_mul(2);
+        };
+        let tokens: Vec<_> = self.bos.into_iter().chain(tokens).collect();
+        let start_with_bos = |chunk: &[u32]| [&[self.bos.unwrap_or(chunk[0])], &chunk[1..]].concat();
+        Ok(tokens.chunks_exact(context).take(limit).map(start_with_bos).collect())
+    }
+
+    /// Makes text that spells a control token stand for it, as it does in a rendered chat.
+    #[must_use]
+    pub fn parsing_control_tokens(mut self) -> Self {
+        self.inner.set_encode_special_tokens(false);
+        self
+    }
+
     pub fn decode(&self, tokens: &[u32]) -> Result<String> {
         self.inner.decode(tokens, false).map_err(|error| self.failed(error))
     }

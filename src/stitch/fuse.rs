@@ -92,6 +92,13 @@ impl Fusion {
                 .hint(format!("`{BASE}` is the base; give the others b, c and so on")));
         }
         models.iter().try_for_each(|model| metadata_of(model).and_then(|_| require_same_shapes(base, model)))?;
+        if let Some(model) =
+            models.iter().find(|model| metadata_of(model).is_ok_and(|keys| keys.get(gguf::RESCALED).is_some()))
+        {
+            return Err(Error::input(format!("cannot fuse {}", model.name()))
+                .cause("its channels are rescaled, so its tensors do not fit another model's")
+                .hint("fuse the sources and quantize the result, or quantize with --no-rescale"));
+        }
         let resolved = recipe.resolve(&base.tensors().iter().filter_map(block_of).collect(), base.name())?;
         let soup_from: Vec<String> = if recipe.soup_from.is_empty() {
             recipe.donors.clone()

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use super::{Store, durable};
-use crate::record::{Artifact, ArtifactId, Record};
+use crate::record::{Artifact, ArtifactId, RecipeId, Record};
 use crate::{IoContext, Result};
 
 #[derive(Clone, Copy)]
@@ -71,6 +71,16 @@ impl Store {
 
     pub fn is_forgotten(&self, artifact: ArtifactId) -> bool {
         self.mark_file(Mark::Forgotten, artifact).exists()
+    }
+
+    /// Remembers what a recipe gave when no record is written, as in a dry run. This is only a cache.
+    pub fn note(&self, recipe: RecipeId, artifact: ArtifactId) -> Result<()> {
+        durable::write(&self.root.join("built").join(recipe.to_string()), artifact.to_string().as_bytes())
+    }
+
+    pub fn noted(&self, recipe: RecipeId) -> Option<Artifact> {
+        let id = ArtifactId::parse(&fs::read_to_string(self.root.join("built").join(recipe.to_string())).ok()?)?;
+        Record::parse(fs::read(self.mark_file(Mark::Held, id)).ok()?, "").ok()?.artifact().cloned()
     }
 
     /// A record for every artifact that is held, whether or not git knows of it. A damaged receipt

@@ -115,6 +115,13 @@ impl Dtype {
         self.row().name
     }
 
+    /// The one of `offered` that a user means, or else what to tell them.
+    pub fn among(name: &str, offered: impl Iterator<Item = Self> + Clone) -> Result<Self, String> {
+        let name = name.trim();
+        let is_meant = |dtype: &Self| dtype.name().eq_ignore_ascii_case(name) || Self::from_torch(name) == Some(*dtype);
+        offered.clone().find(is_meant).ok_or_else(|| crate::text::suggest(name, offered.map(Self::name)))
+    }
+
     pub fn from_safetensors(name: &str) -> Option<Self> {
         Self::ALL.iter().copied().find(|dtype| dtype.row().in_safetensors && dtype.name() == name)
     }

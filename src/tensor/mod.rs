@@ -1,18 +1,22 @@
 //! Element types, and the kernels that decode, encode and measure tensors.
 //!
 //! Invariant: a kernel gives the same bits at every SIMD level, because output bytes become ids.
-//! Sums run in fixed lanes, and no kernel uses a fused multiply-add.
+//! Sums run in fixed lanes, and no kernel uses a fused multiply-add. The exceptions are [`product`] and
+//! [`rounding`], which serve only work that rests on a forward pass.
 
 mod dtype;
 mod float;
 pub mod kernels;
 pub mod math;
 pub mod ops;
+pub mod product;
 mod quant;
 pub mod reduce;
 pub mod simd;
+pub mod symmetric;
 
 pub use dtype::{Decoder, Dtype};
+pub use quant::rounding;
 
 /// Tensors are stored, hashed and streamed in blocks of this many elements. Counting elements
 /// rather than bytes lines up the blocks of a tensor across dtypes. Ids depend on it.

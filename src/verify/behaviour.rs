@@ -80,10 +80,10 @@ fn tokens_without_rows(model: &Model, tokenizer: &Tokenizer, texts: &[&str]) -> 
     Ok(used.into_iter().filter_map(problem).collect())
 }
 
-pub fn forward(model: &Model, other_runtime: OtherRuntime, progress: &dyn Progress) -> Result<Finding> {
+pub fn forward(model: &Model, other_runtime: &dyn OtherRuntime, progress: &dyn Progress) -> Result<Finding> {
     match attempt(Decoder::open(model))? {
         Ok(decoder) => Ok(attempt(run(&decoder, progress))?.unwrap_or_else(|why| (CheckOutcome::Fail, why))),
-        Err(why) => Ok(other_runtime()?.unwrap_or_else(|| {
+        Err(why) => Ok(other_runtime.forward(model)?.unwrap_or_else(|| {
             let llama = if model.is_gguf() { "put llama.cpp's llama-perplexity on PATH, or " } else { "" };
             (CheckOutcome::Skipped, format!("{why}; {llama}set `git config scruple.forwardCommand`"))
         })),

@@ -45,8 +45,13 @@ pub enum Provenance {
 /// One check's outcome and detail.
 pub type Finding = (CheckOutcome, String);
 
-/// Runs a model that scruple's own forward pass does not cover. `None` means that nothing can.
-pub type OtherRuntime<'a> = &'a dyn Fn() -> Result<Option<Finding>>;
+/// Does what scruple's own code cannot, with other programs.
+pub trait OtherRuntime {
+    /// Runs the model. `None` means that nothing can.
+    fn forward(&self, model: &Model) -> Result<Option<Finding>>;
+    /// The squared norms of the tensors that scruple cannot decode, as far as they can be had.
+    fn energies(&self, model: &Model) -> Result<std::collections::HashMap<String, f64>>;
+}
 
 /// A pass, unless there are `problems`.
 fn unless(problems: &[String], otherwise: CheckOutcome, passed: String) -> Finding {
@@ -57,7 +62,7 @@ pub fn verify(
     model: &Model,
     provenance: &Provenance,
     settings: Settings,
-    other_runtime: OtherRuntime,
+    other_runtime: &dyn OtherRuntime,
     progress: &dyn Progress,
 ) -> Result<Verification> {
     let mut checks: Vec<Check> = Vec::new();
@@ -72,7 +77,15 @@ pub fn verify(
     let energies = weights::energies(&model.tensors().iter().collect::<Vec<_>>(), "Scanning the weights", progress)?;
     run(&|| Ok(weights::finite(model, &energies)))?;
     run(&|| Ok(structure::dtypes(model, provenance)))?;
-    run(&|| weights::norms(model, &energies, provenance, settings.norm_margin, progress))?;
+    run(&|| {
+        let foreign =
+            if let Provenance::Declared(_) = provenance { other_runtime.energies(model)? } else { Default::default() };
+        let known = |(tensor, &own): (&crate::format::Tensor, _)| {
+            foreign.get(&tensor.info.name).copied().map_or(own, weights::Energy::Measured)
+        };
+        let energies: Vec<_> = model.tensors().iter().zip(&energies).map(known).collect();
+        weights::norms(model, &energies, provenance, settings.norm_margin, progress)
+    })?;
     let shapes = run(&|| Ok(structure::shapes(model)))?;
     run(&|| behaviour::tokenizer(model))?;
     run(&|| match shapes {

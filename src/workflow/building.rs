@@ -191,7 +191,7 @@ pub fn propose(repo: &mut Repo, options: &FuseOptions, count: usize) -> Result<P
         soup_from: [fuse::BASE.into()].into(),
         ..Default::default()
     };
-    Make::Fuse(guard).plan(&files)?;
+    Make::Fuse(guard).plan(&files, &repo.workshop())?;
     let mut distances: BTreeMap<usize, BTreeMap<String, f64>> = BTreeMap::new();
     for (letter, donor) in options.recipe.donors.iter().zip(&files).skip(1) {
         for layer in diff::diff(&files[0], donor, &*repo.progress)?.layers {

@@ -9,9 +9,11 @@ use super::Recording;
 use super::verification::{self, Repeat, Verified};
 use crate::format::output::Build;
 use crate::format::{Files, Model};
+use crate::quantize::calibrate;
 use crate::record::*;
 use crate::repo::{Change, Reference, Repo, RepoPath, Stored};
 use crate::stitch::{self, fuse, graft};
+use crate::workshop::Workshop;
 use crate::{Error, Result, convert, merge, quantize, verify};
 
 /// An operation with all its parameters. A record holds enough to get it back.
@@ -21,6 +23,7 @@ pub enum Make {
     Fuse(fuse::Recipe),
     Graft,
     Convert(convert::Options),
+    Calibrate(calibrate::Recipe),
     Quantize(quantize::Recipe),
 }
 
@@ -32,6 +35,7 @@ impl Make {
             Self::Fuse(recipe) => (Operation::Fuse, stitch::VERSION, to_json(recipe)),
             Self::Graft => (Operation::Graft, stitch::VERSION, json!({})),
             Self::Convert(options) => (Operation::Convert, convert::VERSION, to_json(options)),
+            Self::Calibrate(recipe) => (Operation::Calibrate, calibrate::VERSION, to_json(recipe)),
             // Quantizing a checkpoint converts it on the way.
             Self::Quantize(options) => {
                 (Operation::Quantize, quantize::VERSION << 16 | convert::VERSION, to_json(options))
@@ -52,6 +56,7 @@ impl Make {
             Operation::Fuse => serde_json::from_value(parameters).map(Self::Fuse),
             Operation::Graft => Ok(Self::Graft),
             Operation::Convert => serde_json::from_value(parameters).map(Self::Convert),
+            Operation::Calibrate => serde_json::from_value(parameters).map(Self::Calibrate),
             Operation::Quantize => serde_json::from_value(parameters).map(Self::Quantize),
             _ => return Ok(None),
         };
@@ -60,7 +65,13 @@ impl Make {
         })
     }
 
-    pub fn plan(&self, inputs: &[Files]) -> Result<Box<dyn Build>> {
+    /// Whether its bytes rest on a forward pass, and so on the processor.
+    pub fn runs_the_model(&self) -> bool {
+        matches!(self, Self::Calibrate(_))
+            || matches!(self, Self::Quantize(recipe) if recipe.weighting.rounding.is_some())
+    }
+
+    pub fn plan(&self, inputs: &[Files], workshop: &Workshop) -> Result<Box<dyn Build>> {
         let models = || inputs.iter().cloned().map(Model::open).collect::<Result<Vec<_>>>();
         let only = || models()?.pop().ok_or_else(|| Error::input("the operation has no input"));
         Ok(match self {
@@ -68,7 +79,8 @@ impl Make {
             Self::Fuse(recipe) => Box::new(fuse::Fusion::plan(recipe, &models()?)?),
             Self::Graft => Box::new(graft::plan(&models()?)?),
             Self::Convert(options) => Box::new(convert::plan(&only()?, options)?),
-            Self::Quantize(recipe) => Box::new(quantize::plan(recipe, inputs)?),
+            Self::Calibrate(recipe) => Box::new(calibrate::plan(recipe, inputs, workshop)?),
+            Self::Quantize(recipe) => Box::new(quantize::plan(recipe, inputs, workshop)?),
         })
     }
 }
@@ -76,7 +88,7 @@ impl Make {
 /// The operation behind a record, planned on its stored inputs. `None` if scruple did not build it.
 pub fn replan(repo: &mut Repo, record: &Record) -> Result<Option<Box<dyn Build>>> {
     let Some(make) = Make::of(record)? else { return Ok(None) };
-    make.plan(&input_files(repo, record, Role::Source)?).map(Some)
+    make.plan(&input_files(repo, record, Role::Source)?, &repo.workshop()).map(Some)
 }
 
 pub fn input_files(repo: &mut Repo, record: &Record, role: Role) -> Result<Vec<Files>> {
@@ -155,7 +167,7 @@ pub fn rehearse(repo: &Repo, stages: &[Stage]) -> Result<Vec<Rehearsed>> {
             }
         };
         let inputs = stage.inputs.iter().map(open).collect::<Result<Vec<_>>>()?;
-        let build = stage.make.plan(&inputs)?;
+        let build = stage.make.plan(&inputs, &repo.workshop())?;
         build.warnings().iter().for_each(|warning| repo.progress.warn(warning));
         planned.push((inputs, build));
     }
@@ -165,7 +177,7 @@ pub fn rehearse(repo: &Repo, stages: &[Stage]) -> Result<Vec<Rehearsed>> {
 /// The artifact that this recipe gave before, if its bytes can still be had.
 fn built_before(repo: &mut Repo, recipe: RecipeId) -> Result<Option<Artifact>> {
     let earlier: Vec<_> = repo.records()?.with_recipe(recipe).filter_map(|record| record.artifact().cloned()).collect();
-    for artifact in earlier {
+    for artifact in earlier.into_iter().chain(repo.store.noted(recipe)) {
         if repo.store.has(&artifact)? {
             return Ok(Some(artifact));
         }
@@ -190,13 +202,19 @@ fn earlier_builds(repo: &mut Repo, make: &Make, inputs: &[Input]) -> Result<Vec<
     Ok(models)
 }
 
-pub fn make(repo: &mut Repo, stages: &[Stage], delivery: &Delivery, message: String) -> Result<Made> {
+/// Stores the last stage's output, unless the store has it. Also gives its build, and whether it was had.
+/// `copy_at` is where it will be checked out.
+pub fn produce(
+    repo: &mut Repo,
+    stages: &[Stage],
+    copy_at: Option<&RepoPath>,
+    change: &mut Change,
+) -> Result<(Stored, Box<dyn Build>, bool)> {
     let planned = rehearse(repo, stages)?;
-    let mut change = Change::default();
     let mut outputs: Vec<(Stored, Box<dyn Build>, bool)> = Vec::new();
     for (stage, (_, rehearsed)) in stages.iter().zip(planned) {
         let adopt = |input: &StageInput| match input {
-            StageInput::Given(reference) => repo.adopt(reference, &mut change),
+            StageInput::Given(reference) => repo.adopt(reference, change),
             StageInput::Earlier(index) => Ok(outputs[*index].0.clone()),
         };
         let sources = stage.inputs.iter().map(adopt).collect::<Result<Vec<_>>>()?;
@@ -209,6 +227,7 @@ pub fn make(repo: &mut Repo, stages: &[Stage], delivery: &Delivery, message: Str
                     .iter()
                     .map(|source| repo.store.files(source.artifact(), &source.name))
                     .collect::<Result<Vec<_>>>()?,
+                &repo.workshop(),
             )?
         };
         let (operation, _, parameters) = stage.make.identity();
@@ -221,9 +240,7 @@ pub fn make(repo: &mut Repo, stages: &[Stage], delivery: &Delivery, message: Str
             None => {
                 earlier_builds(repo, &stage.make, &inputs)?.iter().for_each(|earlier| build.reuse(earlier));
                 let (files, is_last) = (build.output()?, outputs.len() + 1 == stages.len());
-                let intake = (is_last && delivery.checkout)
-                    .then(|| repo.intake_for(&delivery.path, files.size()))
-                    .transpose()?;
+                let intake = copy_at.filter(|_| is_last).map(|path| repo.intake_for(path, files.size())).transpose()?;
                 repo.store.put(
                     &files,
                     &intake.unwrap_or_default(),
@@ -240,7 +257,12 @@ pub fn make(repo: &mut Repo, stages: &[Stage], delivery: &Delivery, message: Str
             reused,
         ));
     }
-    let (mut result, build, reused) = outputs.pop().expect("a chain has a stage");
+    Ok(outputs.pop().expect("a chain has a stage"))
+}
+
+pub fn make(repo: &mut Repo, stages: &[Stage], delivery: &Delivery, message: String) -> Result<Made> {
+    let mut change = Change::default();
+    let (mut result, build, reused) = produce(repo, stages, delivery.checkout.then_some(&delivery.path), &mut change)?;
     result.path = Some(delivery.path.clone());
 
     let provenance = || verify::Provenance::Declared(build.declared());

@@ -20,7 +20,7 @@ pub use building::{
 pub use golden::{GoldenCheck, GoldenChecks, add_golden, check_goldens, regenerate_golden};
 pub use lineage::{Lineage, Log, Shown, Summary, Trace, graph, log, show, trace};
 pub use make::{Delivery, Made};
-pub use quantizing::{Quantized, audit, plan_quantize, quantize, read_labels, read_predictions};
+pub use quantizing::{Quantized, audit, calibrate, plan_quantize, quantize, read_labels, read_predictions};
 pub use rebuild::{Rebuilt, rebuild};
 pub use scoring::{BatteryAdded, EvalOptions, Evaluated, Reference as KldReference, add_battery, eval};
 pub use verdicts::{Dueled, Gate, duel, gate, ledger};

@@ -1,5 +1,6 @@
 //! Runs a model that scruple's own forward pass does not cover, in a program that can.
 
+use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output, Stdio};
 
@@ -8,7 +9,7 @@ use crate::progress::{Task, Unit};
 use crate::record::CheckOutcome;
 use crate::repo::Repo;
 use crate::store::{durable, write_file};
-use crate::verify::Finding;
+use crate::verify::{Finding, OtherRuntime};
 use crate::{Error, IoContext, Result};
 
 const FORWARD_SETTING: &str = "scruple.forwardCommand";
@@ -48,12 +49,22 @@ fn run(mut command: Command) -> Result<(Output, String)> {
     Ok((output, log))
 }
 
+impl OtherRuntime for Repo {
+    fn forward(&self, model: &Model) -> Result<Option<Finding>> {
+        forward(self, model)
+    }
+
+    fn energies(&self, model: &Model) -> Result<HashMap<String, f64>> {
+        // One that llama.cpp cannot read is left unmeasured, which the check reports.
+        let unread = |error: Error| self.progress.warn(&error.to_string());
+        Ok(crate::quantize::codebook_energies(model, &self.workshop()).map_err(unread).unwrap_or_default())
+    }
+}
+
 /// The user's command if there is one, or else llama.cpp for a GGUF file.
-pub fn forward(repo: &Repo, model: &Model) -> Result<Option<Finding>> {
-    let (own, llama) = (
-        repo.setting(FORWARD_SETTING)?,
-        crate::program::find("llama-perplexity", "LLAMA_PPL").filter(|_| model.is_gguf()),
-    );
+fn forward(repo: &Repo, model: &Model) -> Result<Option<Finding>> {
+    let (own, llama) =
+        (repo.setting(FORWARD_SETTING)?, crate::runtime::llama::PERPLEXITY.find().filter(|_| model.is_gguf()));
     if own.is_none() && llama.is_none() {
         return Ok(None);
     }

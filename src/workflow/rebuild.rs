@@ -81,8 +81,13 @@ pub fn rebuild(repo: &mut Repo, typed: &str) -> Result<Rebuilt> {
                     &format!("Rebuilding {name}"),
                     &*repo.progress,
                 )?;
-                let is_current = Make::of(record)?.map(|make| make.recipe(&record.inputs)) == record.recipe;
-                (artifact.id, (!is_current).then_some("it was built by another version of the operation"))
+                let reason = match Make::of(record)? {
+                    Some(make) if Some(make.recipe(&record.inputs)) == record.recipe => make
+                        .runs_the_model()
+                        .then_some("it rests on a forward pass, whose rounding differs between processors"),
+                    _ => Some("it was built by another version of the operation"),
+                };
+                (artifact.id, reason)
             }
             (None, address) => {
                 let outside = Reference::Outside(repo.outside(address.unwrap_or_default())?);

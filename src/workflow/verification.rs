@@ -61,7 +61,7 @@ pub fn run(
         Some(verification) => verification,
         None => {
             let model = Model::open(repo.store.files(subject.artifact(), &subject.name)?)?;
-            verify::verify(&model, &provenance, settings, &|| other_runtime::forward(repo, &model), &*repo.progress)?
+            verify::verify(&model, &provenance, settings, &*repo, &*repo.progress)?
         }
     };
     let (outcome, checks) = (verification.outcome(), verification.checks.clone());

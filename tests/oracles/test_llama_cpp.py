@@ -15,6 +15,10 @@ from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM
 
 AWKWARD = "In 1984,  12345 people   said:\n\n\t'it's naïve' 模型合并 🙂 <|im_start|>user"
+STACKED = {
+    "blk.0.attn_qkv_gate.weight": ("attn_qkv", "attn_gate"),
+    "blk.0.ssm_beta_alpha.weight": ("ssm_beta", "ssm_alpha"),
+}
 
 
 def tensors(path):
@@ -102,6 +106,8 @@ def with_sentencepiece(folder):
             model_type="bpe",
             vocab_size=600,
             byte_fallback=True,
+            # Gemma's own tokenizer adds none, and the converter assumes as much.
+            add_dummy_prefix=not folder.name.startswith("gemma"),
             normalization_rule_name="identity",
             remove_extra_whitespaces=False,
             minloglevel=2,
@@ -117,14 +123,16 @@ def test_every_architecture_runs_from_a_stock_gguf(repo, tmp_path):
     # GGUF cannot state Gemma's attention scale or its order of layers, nor any window for Llama and Qwen2.
     plain = {
         "gemma2": {"query_pre_attn_scalar": 8},
-        "gemma3": {"layer_types": None},
+        # llama.cpp needs one full layer, which is the sixth.
+        "gemma3": {"layer_types": None, "num_hidden_layers": 6},
         "mistral": {"sliding_window": None},
+        "gpt2": {"n_ctx": 128},
     }
-    # The converter drops Granite's head size.
-    plain |= {"qwen2": {"use_sliding_window": False}, "granite": {"head_dim": 4}}
+    # The converter drops Granite's head size, and llama.cpp takes Qwen2's heads to span the width.
+    plain |= {"qwen2": {"use_sliding_window": False, "head_dim": 4}, "granite": {"head_dim": 4}}
     (tmp_path / "cases").mkdir()
     for name, (model_type, changes) in forward.CASES.items():
-        uses_pieces = name.startswith(("gemma", "mistral", "qwen"))
+        uses_pieces = name.startswith(("gemma", "mistral", "qwen")) and "3.5" not in name
         model = forward.build(model_type, changes | plain.get(name, {}), 600 if uses_pieces else 49152)
         model.save_pretrained(tmp_path / name)
         with_sentencepiece(tmp_path / name) if uses_pieces else with_bpe(repo, tmp_path / name)
@@ -143,12 +151,27 @@ def test_every_architecture_runs_from_a_stock_gguf(repo, tmp_path):
         for computed in [name for name in stock if name.endswith(("rope_freqs.weight", "ssm_a"))]:
             ours, theirs = (np.frombuffer(found.pop(computed)[1], np.float32) for found in (own, stock))
             assert ours == pytest.approx(theirs, rel=1e-6)
+        # The converter is newer than the programs, and stacks matrices that they need apart.
+        for merged, parts in STACKED.items():
+            if merged in stock:
+                own[merged] = (stock[merged][0], b"".join(own.pop(f"blk.0.{part}.weight")[1] for part in parts))
         assert own == stock, name
+        if name.startswith("qwen3.5"):
+            expected = figure(repo.llama("perplexity", f"-m {own_path} -c 128 {EXACT}"), "PPL")
+            found = repo.scruple(f"eval {tmp_path / 'cases' / name} --battery text --context 128 --chunks 2 --no-kld")
+            assert found["ppl"] == pytest.approx(expected, rel=1e-4)
+            continue
         figures = [
             figure(repo.llama("perplexity", f"-m {build} -c 128 {EXACT} --chunks 2"), "PPL")
             for build in (own_path, tmp_path / "cases" / name)
         ]
         assert figures[0] == pytest.approx(figures[1], rel=1e-5), name
+        (repo / "awkward.txt").write_text(AWKWARD)
+        tokens = [
+            repo.llama("tokenize", f"-m {build} -f awkward.txt --ids --log-disable").splitlines()[0]
+            for build in (own_path, tmp_path / "cases" / name)
+        ]
+        assert tokens[0] == tokens[1], name
         if model_type in ("llama", "mistral"):
             assert_same_keys(own_path, tmp_path / "cases" / name, "tokenizer.")
     repo.check_forward(tmp_path / "cases")

@@ -17,6 +17,8 @@ const DEFAULT_ALIGNMENT: u64 = 32;
 
 pub const ARCHITECTURE: &str = "general.architecture";
 pub const ALIGNMENT: &str = "general.alignment";
+/// Marks a build whose channels do not have their source's scales.
+pub const RESCALED: &str = "scruple.rescaled";
 pub const FILE_TYPE: &str = "general.file_type";
 pub const QUANTIZATION_VERSION: &str = "general.quantization_version";
 

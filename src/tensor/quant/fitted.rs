@@ -57,7 +57,7 @@ fn across<S: Simd>(simd: S, lanes: f32x16<S>, group: usize, combine: impl Fn(f32
 
 /// Rounds to the nearest f16 that is not infinite.
 #[inline(always)]
-fn to_half<S: Simd>(simd: S, lanes: f32x16<S>) -> f32x16<S> {
+pub fn to_half<S: Simd>(simd: S, lanes: f32x16<S>) -> f32x16<S> {
     let mut lanes: Lanes = lanes.into();
     for lane in &mut lanes {
         // A number with this exponent has its last place where the f16 has, so adding it rounds.
@@ -77,7 +77,7 @@ struct Shared<S: Simd> {
 impl<S: Simd> Shared<S> {
     #[inline(always)]
     fn line(&self) -> Line<S> {
-        Line { scale: self.block.scale * self.multiples.scale, offset: self.block.offset * self.multiples.offset }
+        self.block.times(self.multiples)
     }
 }
 

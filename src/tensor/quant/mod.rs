@@ -4,6 +4,7 @@ mod fitted;
 pub mod iq4;
 pub mod k;
 pub mod legacy;
+pub mod rounding;
 mod schemes;
 mod search;
 

@@ -156,9 +156,13 @@ static SCHEMES: [Scheme; 11] = [
 ];
 
 impl Dtype {
+    pub(super) fn scheme(self) -> Option<&'static Scheme> {
+        SCHEMES.iter().find(|scheme| scheme.dtype == self)
+    }
+
     /// Whether [`Dtype::encode`] can write this type.
     pub fn is_encodable(self) -> bool {
-        self.encoder().is_some() || SCHEMES.iter().any(|scheme| scheme.dtype == self)
+        self.encoder().is_some() || self.scheme().is_some()
     }
 
     /// Encodes whole blocks. `importance`, with one number for each value, says which errors matter.
@@ -167,7 +171,7 @@ impl Dtype {
     /// # Panics
     /// Unless the type [is encodable](Dtype::is_encodable).
     pub fn encode(self, values: &[f32], importance: Option<&[f32]>, bytes: &mut [u8]) {
-        match (SCHEMES.iter().find(|scheme| scheme.dtype == self), self.encoder()) {
+        match (self.scheme(), self.encoder()) {
             (Some(scheme), plain) if plain.is_none() || importance.is_some() => {
                 scheme.encode(values, importance, bytes)
             }

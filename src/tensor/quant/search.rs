@@ -9,6 +9,7 @@ use super::iq4::LEVELS;
 
 pub const LANES: usize = 16;
 pub const MAX_RUN: usize = 32;
+pub const INDICES: [f32; 16] = [0., 1., 2., 3., 4., 5., 6., 7., 8., 9., 10., 11., 12., 13., 14., 15.];
 /// Adding and subtracting this rounds a small number to the nearest whole one.
 const ROUNDER: f32 = 12_582_912.0;
 
@@ -28,6 +29,13 @@ pub enum Levels {
 pub struct Line<S: Simd> {
     pub scale: f32x16<S>,
     pub offset: f32x16<S>,
+}
+
+impl<S: Simd> Line<S> {
+    #[inline(always)]
+    pub fn times(self, multiples: Self) -> Self {
+        Self { scale: self.scale * multiples.scale, offset: self.offset * multiples.offset }
+    }
 }
 
 /// Weighted sums over a run of its levels `q` and their errors `r`, in units of the line's scale.
@@ -69,6 +77,17 @@ pub fn round<S: Simd>(value: f32x16<S>) -> f32x16<S> {
 #[inline(always)]
 pub fn ratio<S: Simd>(dividend: f32x16<S>, divisor: f32x16<S>) -> f32x16<S> {
     divisor.simd_eq(0.0).select(divisor, dividend / divisor)
+}
+
+/// The entry of `outputs` for the nearest level of IQ4's table.
+#[inline(always)]
+pub fn look_up<S: Simd>(simd: S, position: f32x16<S>, outputs: &[f32; 16]) -> f32x16<S> {
+    let mut found = f32x16::splat(simd, outputs[0]);
+    for above in 1..16 {
+        let boundary = (LEVELS[above - 1] + LEVELS[above]) / 2.0;
+        found = position.simd_gt(boundary).select(f32x16::splat(simd, outputs[above]), found);
+    }
+    found
 }
 
 /// The best of several tries, lane by lane.
@@ -127,17 +146,6 @@ impl<'a, S: Simd> Tile<'a, S> {
         ]
     }
 
-    /// The entry of `outputs` for the table's nearest level.
-    #[inline(always)]
-    fn look_up(&self, position: f32x16<S>, outputs: &[f32; 16]) -> f32x16<S> {
-        let mut found = self.all(outputs[0]);
-        for above in 1..16 {
-            let boundary = (LEVELS[above - 1] + LEVELS[above]) / 2.0;
-            found = position.simd_gt(boundary).select(self.all(outputs[above]), found);
-        }
-        found
-    }
-
     #[inline(always)]
     pub fn sums(&self, line: Line<S>) -> Sums<S> {
         let ([low, high, unit], zero) = (self.limits(line), self.all(0.0));
@@ -165,7 +173,7 @@ impl<'a, S: Simd> Tile<'a, S> {
                 };
             }
             match self.levels {
-                Levels::Table => add_up!(|position| self.look_up(position, &LEVELS) * high),
+                Levels::Table => add_up!(|position| look_up(self.simd, position, &LEVELS) * high),
                 _ => add_up!(|position| round(position.max(low).min(high))),
             }
             (rq, rr) = (qx - qq, self.energy * inverse * inverse - qx - (qx - qq));
@@ -225,7 +233,6 @@ impl<'a, S: Simd> Tile<'a, S> {
     /// Writes each run's codes, counted from the lowest level, one run after another.
     #[inline(always)]
     pub fn codes(&self, line: Line<S>, codes: &mut [u8; LANES * MAX_RUN]) {
-        const INDICES: [f32; 16] = [0., 1., 2., 3., 4., 5., 6., 7., 8., 9., 10., 11., 12., 13., 14., 15.];
         let [low, high, unit] = self.limits(line);
         let (inverse, run) = (self.all(1.0) / unit, self.values.len());
         for (at, &value) in self.values.iter().enumerate() {
@@ -233,7 +240,7 @@ impl<'a, S: Simd> Tile<'a, S> {
             let code = match self.levels {
                 Levels::Centred { half } => round(position.max(low).min(high)) + half,
                 Levels::Offset { .. } => position.max(low).min(high),
-                Levels::Table => self.look_up(position, &INDICES),
+                Levels::Table => look_up(self.simd, position, &INDICES),
             };
             let shifted: [f32; LANES] = (code + ROUNDER).into();
             for (lane, code) in shifted.iter().enumerate() {

@@ -1,0 +1,302 @@
+//! Matrix products with a right-hand side that is packed once and used many times.
+//!
+//! Unlike the other kernels, these use fused and bf16 instructions, so their last bits depend on
+//! the processor. They never depend on the number of threads.
+
+use std::ops::Range;
+
+use fearless_simd::{Simd, dispatch, f32x16, prelude::*};
+use rayon::prelude::*;
+
+use super::simd::{level, vectorized};
+use crate::parallel::spans;
+
+/// One call of a kernel gives this many rows of this many columns.
+const TILE_ROWS: usize = 6;
+const PANEL: usize = 64;
+/// A panel of this many lines stays in the second-level cache.
+const DEPTH_WORDS: usize = 1024;
+const TASK_ROWS: usize = 43 * TILE_ROWS;
+
+type Tile = [[f32; PANEL]; TILE_ROWS];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Precision {
+    Exact,
+    /// Rounds both sides to bf16 where the processor multiplies those twice as fast.
+    Fast,
+}
+
+impl Precision {
+    /// How many values share one 32-bit word.
+    fn per_word(self) -> usize {
+        #[cfg(target_arch = "x86_64")]
+        if self == Self::Fast && level().as_avx512().is_some() && is_x86_feature_detected!("avx512bf16") {
+            return 2;
+        }
+        1
+    }
+}
+
+/// A part of a row-major matrix, perhaps transposed.
+#[derive(Clone, Copy)]
+pub struct View<'a> {
+    values: &'a [f32],
+    pub rows: usize,
+    pub columns: usize,
+    stride: usize,
+    is_transposed: bool,
+}
+
+impl<'a> View<'a> {
+    pub fn new(values: &'a [f32], columns: usize) -> Self {
+        Self { values, rows: values.len() / columns, columns, stride: columns, is_transposed: false }
+    }
+
+    #[must_use]
+    pub fn t(self) -> Self {
+        Self { rows: self.columns, columns: self.rows, is_transposed: !self.is_transposed, ..self }
+    }
+
+    #[must_use]
+    pub fn rows(self, rows: Range<usize>) -> Self {
+        let start = rows.start * if self.is_transposed { 1 } else { self.stride };
+        Self { values: self.values.get(start..).unwrap_or_default(), rows: rows.len(), ..self }
+    }
+
+    #[must_use]
+    pub fn columns(self, columns: Range<usize>) -> Self {
+        self.t().rows(columns).t()
+    }
+
+    /// Puts word `w` of row `r` at `r * row_step + w * word_step`.
+    fn write_words(self, per_word: usize, words: &mut [f32], row_step: usize, word_step: usize) {
+        #[inline(always)]
+        fn pair(low: f32, high: f32) -> f32 {
+            let rounded = |value: f32| value.to_bits().saturating_add(0x8000);
+            f32::from_bits(rounded(low) >> 16 | rounded(high) & 0xffff_0000)
+        }
+        const RUN: usize = 64;
+        let (lines, length) = if self.is_transposed { (self.columns, self.rows) } else { (self.rows, self.columns) };
+        let line = |at: usize, part: Range<usize>| &self.values[at * self.stride..][part];
+        let (mut buffer, zeros) = ([0.0; RUN], [0.0; RUN]);
+        vectorized! {
+            // Short runs keep both sides of a transposition in the nearest cache.
+            for part in spans(length, if self.is_transposed { RUN } else { RUN * per_word }) {
+                for at in (0..lines).step_by(if self.is_transposed { per_word } else { 1 }) {
+                    let first = line(at, part.clone());
+                    let run = if per_word == 1 {
+                        first
+                    } else if self.is_transposed {
+                        let second = if at + 1 < lines { line(at + 1, part.clone()) } else { &zeros[..] };
+                        for ((word, &low), &high) in buffer.iter_mut().zip(first).zip(second) {
+                            *word = pair(low, high);
+                        }
+                        &buffer[..first.len()]
+                    } else {
+                        let (pairs, odd) = first.as_chunks::<2>();
+                        for (word, &[low, high]) in buffer.iter_mut().zip(pairs) {
+                            *word = pair(low, high);
+                        }
+                        odd.iter().for_each(|&low| buffer[pairs.len()] = pair(low, 0.0));
+                        &buffer[..first.len().div_ceil(2)]
+                    };
+                    let (start, step) = match self.is_transposed {
+                        true => (part.start * row_step + at / per_word * word_step, row_step),
+                        false => (at * row_step + part.start / per_word * word_step, word_step),
+                    };
+                    if step == 1 {
+                        words[start..][..run.len()].copy_from_slice(run);
+                    } else {
+                        for (index, &word) in run.iter().enumerate() {
+                            words[start + index * step] = word;
+                        }
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// The right-hand side of a product.
+pub struct Packed {
+    /// From `start` on: panels, each with a line of [`PANEL`] words for every word of depth.
+    words: Vec<f32>,
+    start: usize,
+    per_word: usize,
+    pub rows: usize,
+    pub columns: usize,
+}
+
+impl Packed {
+    pub fn new(matrix: View, precision: Precision) -> Self {
+        let View { rows, columns, .. } = matrix;
+        let per_word = precision.per_word();
+        let panel_words = rows.div_ceil(per_word) * PANEL;
+        let mut words = vec![0.0; columns.div_ceil(PANEL) * panel_words + 16];
+        let start = words.as_ptr().align_offset(64).min(16);
+        words[start..].par_chunks_exact_mut(panel_words.max(PANEL)).enumerate().for_each(|(panel, words)| {
+            matrix.columns(panel * PANEL..columns.min((panel + 1) * PANEL)).t().write_words(per_word, words, 1, PANEL);
+        });
+        Self { words, start, per_word, rows, columns }
+    }
+
+    /// `left` times this.
+    pub fn times(&self, left: View) -> Vec<f32> {
+        let mut product = vec![0.0; left.rows * self.columns];
+        self.add(left, 1.0, &mut product, self.columns);
+        product
+    }
+
+    /// Adds `factor * left * self` to a matrix whose rows start `stride` apart.
+    pub fn add(&self, left: View, factor: f32, sum: &mut [f32], stride: usize) {
+        self.add_within(left, factor, sum, stride, false);
+    }
+
+    /// Like [`Packed::add`], but what lies above the diagonal may or may not be added.
+    pub fn add_lower(&self, left: View, factor: f32, sum: &mut [f32], stride: usize) {
+        self.add_within(left, factor, sum, stride, true);
+    }
+
+    fn add_within(&self, left: View, factor: f32, sum: &mut [f32], stride: usize, is_lower: bool) {
+        assert_eq!(left.columns, self.rows, "the sides of a product must fit");
+        let depth = self.rows.div_ceil(self.per_word);
+        let tasks = sum.par_chunks_mut(TASK_ROWS * stride).take(left.rows.div_ceil(TASK_ROWS));
+        tasks.enumerate().with_max_len(1).for_each(|(task, sum)| {
+            let rows = task * TASK_ROWS..left.rows.min((task + 1) * TASK_ROWS);
+            // The padding keeps rows from competing for one cache set.
+            let step = depth.min(DEPTH_WORDS) + 16;
+            let mut words = vec![0.0; rows.len().next_multiple_of(TILE_ROWS) * step];
+            let mut tile = [[0.0; PANEL]; TILE_ROWS];
+            for part in spans(depth, DEPTH_WORDS) {
+                let values = part.start * self.per_word..self.rows.min(part.end * self.per_word);
+                left.rows(rows.clone()).columns(values).write_words(self.per_word, &mut words, step, 1);
+                for columns in spans(self.columns, PANEL) {
+                    let panel = &self.words[self.start + columns.start * depth..];
+                    let lines = &panel.as_chunks().0[part.clone()];
+                    for block in spans(rows.len(), TILE_ROWS) {
+                        if is_lower && columns.start >= rows.start + block.end {
+                            continue;
+                        }
+                        let left = std::array::from_fn(|row| &words[(block.start + row) * step..][..part.len()]);
+                        multiply(self.per_word, left, lines, &mut tile);
+                        vectorized!(for (row, products) in block.zip(&tile) {
+                            for (sum, product) in sum[row * stride..][columns.clone()].iter_mut().zip(products) {
+                                *sum += factor * product;
+                            }
+                        });
+                    }
+                }
+            }
+        });
+    }
+}
+
+/// About how many multiply-adds all threads do in a second, by a short trial.
+pub fn rate(precision: Precision) -> f64 {
+    const SIZE: usize = 2 * TASK_ROWS;
+    let (values, threads) = (vec![1.0; SIZE * SIZE], rayon::current_num_threads());
+    let (matrix, start) = (View::new(&values, SIZE), std::time::Instant::now());
+    let packed = Packed::new(matrix, precision);
+    (0..32 * threads).into_par_iter().for_each(|_| _ = std::hint::black_box(packed.times(matrix)));
+    (32 * threads * SIZE.pow(3)) as f64 / start.elapsed().as_secs_f64()
+}
+
+fn multiply(per_word: usize, left: [&[f32]; TILE_ROWS], lines: &[[f32; PANEL]], tile: &mut Tile) {
+    #[cfg(target_arch = "x86_64")]
+    if let Some(simd) = level().as_avx512() {
+        return match per_word {
+            // SAFETY: words hold two values only where `Precision::per_word` has found the instructions.
+            2 => unsafe { multiply_pairs(left, lines, tile) },
+            _ => simd.vectorize(
+                #[inline(always)]
+                || multiply_singles::<_, 4>(simd, left, lines, tile),
+            ),
+        };
+    }
+    debug_assert_eq!(per_word, 1);
+    dispatch!(level(), simd => multiply_singles::<_, 1>(simd, left, lines, tile));
+}
+
+/// `VECTORS` is how many vectors of sums for each row fit in the registers.
+#[inline(always)]
+fn multiply_singles<S: Simd, const VECTORS: usize>(
+    simd: S,
+    left: [&[f32]; TILE_ROWS],
+    lines: &[[f32; PANEL]],
+    tile: &mut Tile,
+) {
+    let left = left.map(|row| &row[..lines.len()]);
+    for first in (0..PANEL / 16).step_by(VECTORS) {
+        let zero = f32x16::splat(simd, 0.0);
+        let mut sums = [[zero; VECTORS]; TILE_ROWS];
+        for (at, line) in lines.iter().enumerate() {
+            let mut right = [zero; VECTORS];
+            for (vector, right) in right.iter_mut().enumerate() {
+                *right = f32x16::from_slice(simd, &line.as_chunks::<16>().0[first + vector]);
+            }
+            for row in 0..TILE_ROWS {
+                let value = f32x16::splat(simd, left[row][at]);
+                for vector in 0..VECTORS {
+                    sums[row][vector] = value.mul_add(right[vector], sums[row][vector]);
+                }
+            }
+        }
+        for row in 0..TILE_ROWS {
+            for vector in 0..VECTORS {
+                tile[row].as_chunks_mut().0[first + vector] = sums[row][vector].into();
+            }
+        }
+    }
+}
+
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx512f,avx512bf16")]
+fn multiply_pairs(left: [&[f32]; TILE_ROWS], lines: &[[f32; PANEL]], tile: &mut Tile) {
+    use std::arch::x86_64::*;
+    use std::mem::transmute;
+
+    let left = left.map(|row| &row[..lines.len()]);
+    let mut sums = [[_mm512_setzero_ps(); 4]; TILE_ROWS];
+    // SAFETY: each transmute is between vectors or arrays of numbers, for which any bits are valid.
+    unsafe {
+        for (at, &line) in lines.iter().enumerate() {
+            let right = transmute::<[f32; PANEL], [__m512bh; 4]>(line);
+            for row in 0..TILE_ROWS {
+                let pairs = transmute::<__m512, __m512bh>(_mm512_set1_ps(left[row][at]));
+                for vector in 0..4 {
+                    sums[row][vector] = _mm512_dpbf16_ps(sums[row][vector], pairs, right[vector]);
+                }
+            }
+        }
+        *tile = transmute::<[[__m512; 4]; TILE_ROWS], Tile>(sums);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn products_equal_the_definition_in_every_layout() {
+        // Small whole numbers are exact in bf16 too.
+        let entry = |row: usize, column: usize| ((row * 7 + column * 13) % 11) as f32 - 5.0;
+        let stored = |rows: usize, columns: usize, is_transposed: bool| -> Vec<f32> {
+            let at =
+                |at: usize| if is_transposed { entry(at % rows, at / rows) } else { entry(at / columns, at % columns) };
+            (0..rows * columns).map(at).collect()
+        };
+        for (rows, depth, columns) in [(1, 1, 1), (7, 131, 65), (270, 3, 9), (2, 2051, 3)] {
+            let expected: Vec<f32> = (0..rows * columns)
+                .map(|at| (0..depth).map(|k| entry(at / columns, k) * entry(k, at % columns)).sum())
+                .collect();
+            for layout in 0..8 {
+                let (left, right) = (stored(rows, depth, layout & 1 > 0), stored(depth, columns, layout & 2 > 0));
+                let left = if layout & 1 > 0 { View::new(&left, rows).t() } else { View::new(&left, depth) };
+                let right = if layout & 2 > 0 { View::new(&right, depth).t() } else { View::new(&right, columns) };
+                let precision = if layout & 4 > 0 { Precision::Fast } else { Precision::Exact };
+                assert_eq!(Packed::new(right, precision).times(left), expected, "{rows} {depth} {columns} {layout}");
+            }
+        }
+    }
+}
