@@ -18,6 +18,7 @@ from harness import ORACLES, ROOT, SCRUPLE, Command, Targets, model, run
 
 DATA = Path(os.environ["DATA"])
 PERPLEXITY = os.environ.get("LLAMA_PPL", ORACLES / "llama/bin/llama-perplexity")
+QUANTIZE = ORACLES / "llama/bin/llama-quantize"
 THREADS = str(os.cpu_count())
 # For each model: its Hub name, the chunks of each text, and the target for each stock mix.
 MODELS = {
@@ -65,33 +66,35 @@ def make(folder: Path, output: str, command: Command) -> float:
     return float(seconds.read_text())
 
 
-def measure(targets: Targets, name: str, more: list[str]) -> None:
+def measure(targets: Targets, name: str, more: list[str], effort: str = "") -> None:
     (hub_name, chunks, mixes), folder = MODELS[name], ROOT / "target/measured" / name
     folder.mkdir(parents=True, exist_ok=True)
     run(folder, [SCRUPLE, "init", "."])
     make(folder, "source.gguf", [SCRUPLE, "convert", model(hub_name), "-o", "source.gguf", "--no-verify"])
-    calibrating = make(folder, "calibration", [SCRUPLE, "calibrate", "source.gguf", "-o", "calibration"])
-    imatrix, their_start = "calibration/imatrix.gguf", 0.0
-    if program := os.environ.get("LLAMA_IMATRIX"):
-        imatrix, text = "imatrix.gguf", ["-f", "calibration/text.txt", "--parse-special", "--no-escape", "--chunks", "64"]
+    calibration, length = f"{effort}calibration", ["--chunks", "128" if effort else "64"]
+    calibrating = make(folder, calibration, [SCRUPLE, "calibrate", "source.gguf", *length, "-o", calibration])
+    imatrix, their_start = f"{calibration}/imatrix.gguf", 0.0
+    if (program := os.environ.get("LLAMA_IMATRIX")) and not effort:
+        imatrix, text = "imatrix.gguf", ["-f", "calibration/text.txt", "--parse-special", "--no-escape", *length]
         their_start = make(folder, imatrix, [program, "-m", "source.gguf", *text, "-t", THREADS, "-o", imatrix])
 
     for mix, target in mixes.items():
-        stock = f"stock-{mix}.gguf"
-        theirs = make(folder, stock, [ORACLES / "llama/bin/llama-quantize", "--imatrix", imatrix, "source.gguf", stock, mix, THREADS])
+        stock = f"{effort}stock-{mix}.gguf"
+        theirs = make(folder, stock, [QUANTIZE, "--imatrix", imatrix, "source.gguf", stock, mix, THREADS])
         baseline = divergences(folder, stock, chunks)
         print(f"{name} {mix}: stock KLD {baseline}", flush=True)
+        high_target = HIGH_EFFORT_TARGET if name == "1.7B" else target
         builds = {
-            "measured": (["--calibration", "calibration"], target),
-            "high": (["--calibration", "calibration", "--effort", "high"], HIGH_EFFORT_TARGET if name == "1.7B" else target),
-            "unscaled": (["--calibration", "calibration", "--no-rescale"], None),
-            "queue": (["--imatrix", "calibration", "--allocator", "queue", "--allow-q3-or-lower", "--free-pins"], None),
-            "priced": (["--imatrix", "calibration"], None),
+            "measured": (["--calibration", calibration], target),
+            "high": (["--calibration", calibration, "--effort", "high"], high_target),
+            "unscaled": (["--calibration", calibration, "--no-rescale"], None),
+            "queue": (["--imatrix", calibration, "--allocator", "queue", "--allow-q3-or-lower", "--free-pins"], None),
+            "priced": (["--imatrix", calibration], None),
         }
-        for label in ["measured", *more]:
+        for label in more:
             (options, most), build = builds[label], f"{label}-{mix}.gguf"
-            size = f"{(folder / stock).stat().st_size}B"
-            ours = make(folder, build, [SCRUPLE, "quantize", "source.gguf", "--size", size, *options, "-o", build, "--no-verify"])
+            goal = ["--size", f"{(folder / stock).stat().st_size}B", "-o", build, "--no-verify"]
+            ours = make(folder, build, [SCRUPLE, "quantize", "source.gguf", *goal, *options])
             ratios = {kind: kld / baseline[kind] for kind, kld in divergences(folder, build, chunks).items()}
             print(f"  {label}: " + ", ".join(f"{kind} {ratio:.3f}" for kind, ratio in ratios.items()), flush=True)
             if most:
@@ -104,7 +107,9 @@ def main() -> None:
     """Other arguments add builds: high, unscaled, queue or priced."""
     targets, words = Targets(), sys.argv[1:]
     for name in [word for word in words if word in MODELS] or MODELS:
-        measure(targets, name, [word for word in words if word not in MODELS])
+        measure(targets, name, ["measured", *(word for word in words if word not in [*MODELS, "high"])])
+        if "high" in words:
+            measure(targets, name, ["high"], effort="high-")
     targets.exit()
 
 

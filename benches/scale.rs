@@ -85,22 +85,12 @@ fn write_history(folder: &Path, artifacts: usize) {
             None,
         );
         for context in 1..=8 {
-            let (scorer, runtime, sampling) = ("lambada 1".into(), "benchmark".into(), "greedy".into());
-            let protocol = Protocol {
-                battery: battery.about(),
-                scorer,
-                runtime,
-                sampling,
-                context,
-                items: TASKS,
-                tokens: None,
-                reference: None,
-            };
+            let protocol = Protocol::new(battery.about(), ["lambada/1", "benchmark", "greedy"], context, TASKS);
             let outcomes = (0..TASKS as u64).map(|task| draws.at(task) >> context & 1 == 1).collect();
             let score = Score {
                 protocol,
                 identity: Identity::Verified,
-                measure: Measure::Tasks(Tasks { outcomes, empty: 0, answer_nll: 1.0 }),
+                measure: Measure::Tasks(Tasks { outcomes, ..Tasks::default() }),
             };
             commit(
                 Operation::Eval,

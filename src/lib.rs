@@ -4,6 +4,10 @@
 //! history alone where a file came from and whether it is really better. [`repo::Repo`] keeps
 //! files, [`workflow`] runs operations on them, and [`tensor::ops`] is the arithmetic beneath.
 //! `docs/architecture.md` gives the whole picture.
+//!
+//! The main path, as `examples/main_path.rs` runs it:
+//!
+#![doc = concat!("```no_run\n", include_str!("../examples/main_path.rs"), "```")]
 
 pub mod arch;
 pub mod cli;
@@ -25,6 +29,8 @@ mod report;
 pub mod runtime;
 pub mod stitch;
 pub mod store;
+pub mod sweep;
+mod table;
 pub mod tensor;
 mod text;
 pub mod verdict;

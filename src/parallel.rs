@@ -57,6 +57,29 @@ pub fn waves<T: Send>(
     Ok(())
 }
 
+/// Maps `0..count` on `workers` threads, for work that mostly waits. Each thread keeps a state of
+/// its own. Nothing is started after the first error.
+pub fn in_flight<S: Default, R: Send>(
+    count: usize,
+    workers: usize,
+    work: impl Fn(&mut S, usize) -> Result<R> + Sync,
+) -> Result<Vec<R>> {
+    let (waiting, done) = (Mutex::new(0..count), Mutex::new(BTreeMap::new()));
+    let next = || lock(&waiting).next();
+    std::thread::scope(|scope| {
+        for _ in 0..workers.min(count) {
+            scope.spawn(|| {
+                let mut state = S::default();
+                while let Some(index) = next() {
+                    let result = work(&mut state, index).inspect_err(|_| *lock(&waiting) = 0..0);
+                    lock(&done).insert(index, result);
+                }
+            });
+        }
+    });
+    std::mem::take(&mut *lock(&done)).into_values().collect()
+}
+
 struct Queue<T> {
     started: usize,
     consumed: usize,

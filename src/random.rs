@@ -11,6 +11,12 @@ pub struct Stream {
     position: u64,
 }
 
+/// A number that no other run has had.
+pub fn nonce() -> u64 {
+    use std::hash::BuildHasher;
+    std::hash::RandomState::new().hash_one(std::time::SystemTime::now())
+}
+
 impl Stream {
     /// Streams with different seeds or labels are independent.
     pub fn new(seed: u64, label: &str) -> Self {

@@ -37,6 +37,52 @@ pub fn read(path: &Path) -> Result<String> {
     decode(&bytes, &name)
 }
 
+/// Python writes `Infinity` and `NaN`, which JSON lacks. They travel as strings that start with this.
+pub const PYTHON_MARK: &str = "python float ";
+
+pub fn quote_python_floats(text: &str) -> std::borrow::Cow<'_, str> {
+    if !text.contains("NaN") && !text.contains("Infinity") {
+        return text.into();
+    }
+    let string_or_float = regex::Regex::new(r#""(?:[^"\\]|\\.)*"|-?Infinity|NaN"#).expect("a valid pattern");
+    string_or_float.replace_all(text, |found: &regex::Captures| match &found[0] {
+        string if string.starts_with('"') => string.to_owned(),
+        word => format!("\"{PYTHON_MARK}{word}\""),
+    })
+}
+
+pub fn python_json<T: serde::de::DeserializeOwned>(text: &str) -> serde_json::Result<T> {
+    serde_json::from_str(text).or_else(|_| serde_json::from_str(&quote_python_floats(text)))
+}
+
+/// A bare number is in MiB.
+pub fn parse_size(text: &str) -> std::result::Result<u64, String> {
+    let (number, unit) = text.split_at(text.find(|c: char| c.is_ascii_alphabetic()).unwrap_or(text.len()));
+    let units: [(&str, u64); 10] = [
+        ("", 1 << 20),
+        ("B", 1),
+        ("kB", 1000),
+        ("MB", 1_000_000),
+        ("GB", 1_000_000_000),
+        ("TB", 1_000_000_000_000),
+        ("KiB", 1 << 10),
+        ("MiB", 1 << 20),
+        ("GiB", 1 << 30),
+        ("TiB", 1 << 40),
+    ];
+    let factor =
+        units.iter().find(|(name, _)| name.eq_ignore_ascii_case(unit.trim())).map(|&(_, factor)| factor as f64);
+    let bytes = number.trim().parse::<f64>().ok().zip(factor).map(|(number, factor)| (number * factor) as u64);
+    bytes.filter(|&bytes| bytes > 0).ok_or("write a size in MiB, or with a unit, as in 6800, 6.5GiB or 5GB".into())
+}
+
+/// A word as it must be typed in a shell.
+pub fn quoted(word: &str) -> String {
+    let is_plain =
+        !word.is_empty() && word.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-./:@=+,".contains(&byte));
+    if is_plain { word.into() } else { format!("'{}'", word.replace('\'', r"'\''")) }
+}
+
 /// A clone made without git-lfs has these in place of its large files.
 pub fn refuse_lfs_pointer(start: &[u8], size: u64, name: &str) -> Result<()> {
     if !start.starts_with(b"version https://git-lfs.github.com/spec/") || size >= 1024 {

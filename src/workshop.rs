@@ -6,11 +6,14 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use rayon::prelude::*;
+
 use crate::format::{Blob, Tensor, TensorInfo};
+use crate::parallel::spans;
 use crate::progress::{Progress, Task, Unit};
 use crate::store::durable::{self, Scratch};
 use crate::store::{require_space, write_file};
-use crate::tensor::Dtype;
+use crate::tensor::{BLOCK_ELEMENTS, Dtype};
 use crate::{IoContext, Result};
 
 #[derive(Clone)]
@@ -18,6 +21,8 @@ pub struct Workshop {
     pub progress: Arc<dyn Progress>,
     /// Where temporary files go. It need not exist yet.
     pub folder: PathBuf,
+    /// Where a run keeps what it needs to resume.
+    pub journals: PathBuf,
 }
 
 impl Workshop {
@@ -70,6 +75,17 @@ impl Shelf {
             self.file.write_all_at(bytes, offset - bytes.len() as u64).cannot("write in", &self.folder)
         })?;
         Ok(Tensor::new(info, self.clone(), start))
+    }
+
+    /// A copy of the tensor, computed once.
+    pub fn keep(self: &Arc<Self>, tensor: &Tensor) -> Result<Tensor> {
+        let blocks: Vec<_> = spans(tensor.info.elements(), BLOCK_ELEMENTS).collect();
+        self.put_with(tensor.info.clone(), |write| {
+            blocks.chunks(64).try_for_each(|wave| {
+                let read = wave.par_iter().map(|block| tensor.read_bytes(block.clone()));
+                write(&read.collect::<Result<Vec<_>>>()?.concat())
+            })
+        })
     }
 
     pub fn put(self: &Arc<Self>, name: String, dtype: Dtype, values: &[f32]) -> Result<Tensor> {

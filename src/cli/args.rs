@@ -140,7 +140,7 @@ pub enum Command {
     /// Store and commit an outside path or a Hugging Face model
     #[command(after_help = "Example:\n  scruple import hf://HuggingFaceTB/SmolLM2-135M -o models/base")]
     Import {
-        /// A file, a folder, a Hub cache folder, or hf://ORG/NAME[@REV][/FILE]
+        /// A file or folder, perhaps in the Hub cache or tracked by git-lfs or DVC; or hf://ORG/NAME[@REV][/FILE]
         source: String,
         /// Where to track it
         #[arg(short, long, value_name = "PATH")]
@@ -148,6 +148,9 @@ pub enum Command {
         /// What it was made from (repeatable)
         #[arg(long, value_name = "REF")]
         parent: Vec<String>,
+        /// Import only the files as they are, even if git-lfs or DVC has their earlier versions
+        #[arg(long)]
+        no_history: bool,
         #[command(flatten)]
         keep: Keep,
     },
@@ -186,6 +189,9 @@ pub enum Command {
     Show {
         #[arg(value_name = "REF")]
         reference: String,
+        /// Print a Hugging Face model card instead
+        #[arg(long)]
+        card: bool,
     },
     /// Compare two artifacts: tensors, layers, configuration and tokenizer
     #[command(
@@ -221,7 +227,11 @@ pub enum Command {
     Du,
     /// Check every record and every stored block
     #[command(after_help = "Example:\n  scruple fsck")]
-    Fsck,
+    Fsck {
+        /// Check this remote instead, by downloading all of it [default: origin, or the only one]
+        #[arg(long, value_name = "NAME")]
+        remote: Option<Option<String>>,
+    },
     /// Let `gc` free the weights of old versions. Their records and scores stay
     #[command(
         after_help = "Examples:\n  scruple forget HEAD~5:models/tuned\n  scruple forget models/tuned --keep-last 3"
@@ -323,6 +333,11 @@ pub enum Command {
         after_help = "Examples:\n  scruple quantize models/blend --type Q4_K_M -o builds/blend.gguf\n  scruple quantize models/blend --size 6800 -o builds/blend.gguf"
     )]
     Quantize(Box<super::quantize::Quantize>),
+    /// Measure what lowering each group of tensors costs, and train a predictor on that
+    #[command(
+        after_help = "Example:\n  scruple damage models/blend --battery batteries/wiki.txt --chunks 8 --gnom gnom.json"
+    )]
+    Damage(Box<super::quantize::Damage>),
     /// Show the types of a build's tensors
     #[command(after_help = "Example:\n  scruple audit builds/blend.gguf --big 10")]
     Audit(super::quantize::Audit),
@@ -360,58 +375,32 @@ pub enum Command {
     /// Pin reference models, and check builds against them
     #[command(subcommand, after_help = "Example:\n  scruple golden add models/blend -o golden/blend")]
     Golden(Golden),
-    /// Track task sets and texts to score builds on
-    #[command(
-        subcommand,
-        after_help = "Example:\n  scruple battery add lambada lambada.jsonl -o batteries/lambada.jsonl"
-    )]
-    Battery(Battery),
-    /// Score a build: PPL and KLD on a text, or outcomes on tasks
-    #[command(after_help = "Example:\n  scruple eval builds/blend.gguf --battery batteries/wiki.txt --chunks 16")]
-    Eval(Eval),
-    /// Say whether one build is really better than another
-    #[command(after_help = "Example:\n  scruple duel main:builds/chat.gguf builds/chat.gguf --margin 2")]
-    Duel {
-        #[arg(value_name = "A")]
-        a: String,
-        #[arg(value_name = "B")]
-        b: String,
-        /// Call them equivalent if the whole interval is within this many percentage points
-        #[arg(long, value_name = "POINTS", value_parser = values::points)]
-        margin: Option<f64>,
-        /// The task battery, if they share several
-        #[arg(long, value_name = "REF")]
-        battery: Option<String>,
-        /// The protocol, if they share several on one battery
-        #[arg(long, value_name = "ID")]
-        protocol: Option<String>,
-        #[command(flatten)]
-        record: Record,
+    #[command(flatten)]
+    Judge(super::judge::Judge),
+    #[command(flatten)]
+    Share(super::share::Share),
+    /// Clone a git repository, and fetch and check out its artifacts
+    #[command(after_help = "Example:\n  scruple clone git@example.com:team/models.git")]
+    Clone {
+        #[arg(value_name = "GIT_URL")]
+        url: String,
+        dir: Option<PathBuf>,
+        /// Fetch no weights. Commands then fetch what they need
+        #[arg(long)]
+        no_checkout: bool,
     },
-    /// Show the standings under each protocol
-    #[command(after_help = "Example:\n  scruple ledger")]
-    Ledger {
-        /// The standings at this revision [default: the work tree]
-        #[arg(value_name = "REV")]
-        revision: Option<String>,
-    },
-    /// Show everything behind an artifact or a verdict
-    #[command(after_help = "Example:\n  scruple trace builds/chat.gguf")]
-    Trace {
-        /// An artifact, or the id of a duel, score or verification
-        #[arg(value_name = "REF")]
-        reference: String,
-    },
-    /// Block changed artifacts that are unverified, unscored or significantly worse
-    #[command(after_help = "Example:\n  scruple gate --base main")]
-    Gate {
-        /// What the change is measured against
-        #[arg(long, value_name = "REV")]
-        base: String,
-        /// The change
-        #[arg(long, value_name = "REV", default_value = "HEAD")]
-        head: String,
-    },
+    /// Build and score a grid of merges and quantizations, here or on a Ray cluster
+    #[command(after_help = "Example:\n  scruple sweep alpha.yml --ray http://127.0.0.1:8265")]
+    Sweep(super::sweep::Sweep),
+    /// Do one job of a sweep, on a cluster's worker
+    #[command(hide = true)]
+    Job { remote: String, key: String },
+    /// Print a shell's completions
+    #[command(after_help = "Example:\n  scruple completions bash")]
+    Completions { shell: clap_complete::Shell },
+    /// Write the manual pages into a folder
+    #[command(after_help = "Example:\n  scruple man ~/.local/share/man/man1")]
+    Man { dir: PathBuf },
     /// Run the whole job on two small real models, printing each command
     #[command(after_help = "It downloads 540 MB from Hugging Face once.\n\nExample:\n  scruple tour")]
     Tour {
@@ -457,54 +446,6 @@ pub struct Fuse {
     pub output: Option<String>,
     #[command(flatten)]
     pub build: Build,
-}
-
-#[derive(Args)]
-pub struct Eval {
-    #[arg(value_name = "REF")]
-    pub reference: String,
-    /// The text or tasks to score it on
-    #[arg(long, value_name = "REF")]
-    pub battery: String,
-    /// Measure KLD against this model [default: the build's unquantized source]
-    #[arg(long, value_name = "REF")]
-    pub against: Option<String>,
-    /// Measure PPL alone, in half the time
-    #[arg(long, conflicts_with = "against")]
-    pub no_kld: bool,
-    /// Score only the first N chunks of a text
-    #[arg(long, value_name = "N")]
-    pub chunks: Option<NonZeroUsize>,
-    /// Score only the first N tasks
-    #[arg(long, value_name = "N", conflicts_with = "chunks")]
-    pub limit: Option<NonZeroUsize>,
-    /// The most tokens that the model sees at once [default: 512 for a text, 1024 for tasks]
-    #[arg(long, value_name = "TOKENS")]
-    pub context: Option<usize>,
-    /// Run again even if the score is on record
-    #[arg(long)]
-    pub rerun: bool,
-    #[command(flatten)]
-    pub record: Record,
-}
-
-#[derive(Subcommand)]
-pub enum Battery {
-    /// Track a task set or a text
-    #[command(
-        after_help = "Examples:\n  scruple battery add text wiki.txt -o batteries/wiki.txt\n  scruple battery add lambada lambada.jsonl.gz -o batteries/lambada.jsonl"
-    )]
-    Add {
-        /// `text`, or `lambada` for lines of {"text": "a passage whose last word is to be predicted"}
-        kind: String,
-        /// The file, which may be gzipped [default: a small built-in sample]
-        file: Option<PathBuf>,
-        /// Where to track it
-        #[arg(short, long, value_name = "PATH")]
-        output: String,
-        #[command(flatten)]
-        keep: Keep,
-    },
 }
 
 #[derive(Subcommand)]

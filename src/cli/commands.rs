@@ -1,21 +1,21 @@
 //! Each command as a call into the library.
 
-use std::num::NonZeroUsize;
 use std::path::Path;
 use std::time::Duration;
 
-use super::args::{self, Battery, Command, Global, Golden};
+use clap::CommandFactory;
+
+use super::args::{self, Command, Global, Golden};
 use super::{Output, tour};
 use crate::record::Review;
 use crate::repo::{Commit, Overwrite, Repo};
-use crate::report::{Checkouts, Dropped, Kept, ShownDiff, Untracked};
+use crate::report::{self, Checkouts, Dropped, Kept, ShownDiff, Text, Untracked, Written};
 use crate::stitch::{fuse, map};
-use crate::verdict::duel;
-use crate::workflow::{self, Delivery, EvalOptions, FuseOptions, KldReference, Recording};
-use crate::{Error, Result, convert, diff, eval, merge, verify};
+use crate::workflow::{self, Delivery, FuseOptions, Recording};
+use crate::{Error, IoContext, Result, convert, diff, merge, verify};
 
 impl args::Record {
-    fn recording(&self) -> Recording {
+    pub(super) fn recording(&self) -> Recording {
         if self.no_commit { Recording::Stage } else { Recording::Commit }
     }
 }
@@ -51,13 +51,36 @@ pub fn run(command: Command, global: &Global) -> Result<Output> {
             Output::of(&Repo::init(&folder, dir.is_some(), store.as_deref(), global.progress())?)
         }
         Command::Tour { dir } => tour::run(dir, global),
+        Command::Clone { url, dir, no_checkout } => {
+            let mut repo = Repo::clone_from(&url, &global.folder, dir, global.progress())?;
+            repo.progress.note(&format!("cloned into {}", repo.root.display()));
+            if no_checkout { Output::of(&repo.status()?) } else { checkout(&mut repo, &[], None, false) }
+        }
+        Command::Job { remote, key } => super::sweep::job(&remote, &key, global),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut args::Cli::command(), "scruple", &mut script);
+            Output::of(&Text { text: String::from_utf8_lossy(&script).into() })
+        }
+        Command::Man { dir } => {
+            let folder = global.folder.join(&dir);
+            std::fs::create_dir_all(&folder)
+                .and_then(|()| clap_mangen::generate_to(args::Cli::command(), &folder))
+                .cannot("write in", &dir)?;
+            Output::of(&Written { files: vec![dir] })
+        }
         command => in_repository(command, &mut Repo::open(&global.folder, global.progress())?),
     }
 }
 
-fn in_repository(command: Command, repo: &mut Repo) -> Result<Output> {
+pub fn in_repository(command: Command, repo: &mut Repo) -> Result<Output> {
     match command {
-        Command::Init { .. } | Command::Tour { .. } => unreachable!("these need no repository"),
+        Command::Init { .. }
+        | Command::Tour { .. }
+        | Command::Clone { .. }
+        | Command::Job { .. }
+        | Command::Completions { .. }
+        | Command::Man { .. } => unreachable!("these need no repository"),
         Command::Add { paths, parent, drop: true } => {
             let (artifacts, dropped) = repo.add_and_drop(&paths, &parent)?;
             Output::of(&Kept { artifacts, commit: None, dropped, wanted_commit: false })
@@ -70,10 +93,14 @@ fn in_repository(command: Command, repo: &mut Repo) -> Result<Output> {
             let (artifacts, commit) = repo.add(&paths, &[], &Commit::All(message))?;
             Output::of(&Kept { artifacts, commit, dropped: Vec::new(), wanted_commit: true })
         }
-        Command::Import { source, output, parent, keep } => {
+        Command::Import { source, output, parent, no_history, keep } => {
             let path = repo.path(&output)?;
             let commit = keep.record.recording().with_message(format!("Import {path}"));
-            let (added, commit) = repo.import(&source, &path, &parent, &commit, !keep.no_checkout)?;
+            let (added, commit) =
+                match if no_history { None } else { repo.import_history(&source, &path, &parent, &commit)? } {
+                    Some(last) => repo.deliver(&repo.tracked(&path)?, !keep.no_checkout).map(|()| last)?,
+                    None => repo.import(&source, &path, &parent, &commit, !keep.no_checkout)?,
+                };
             Output::of(&Kept {
                 artifacts: vec![added],
                 commit,
@@ -91,7 +118,10 @@ fn in_repository(command: Command, repo: &mut Repo) -> Result<Output> {
                 Output::of(&workflow::log(repo, path, limit)?)
             }
         }
-        Command::Show { reference } => Output::of(&workflow::show(repo, &reference)?),
+        Command::Show { reference, card: true } => {
+            Output::of(&Text { text: report::card(&workflow::card(repo, &reference)?) })
+        }
+        Command::Show { reference, .. } => Output::of(&workflow::show(repo, &reference)?),
         Command::Diff { a, b, tensors } => {
             let [a, b] = repo.sides(&a, b.as_deref())?;
             Output::of(&ShownDiff { diff: diff::diff(&a, &b, &*repo.progress)?, all_tensors: tensors })
@@ -103,7 +133,8 @@ fn in_repository(command: Command, repo: &mut Repo) -> Result<Output> {
         Command::Mv { from, to } => Output::of(&repo.rename(&from, &to)?),
         Command::Rm { paths } => Output::of(&Untracked { removed: repo.untrack(&repo.expand(&paths)?)? }),
         Command::Du => Output::of(&repo.space()?),
-        Command::Fsck => Output::of(&repo.fsck()?),
+        Command::Fsck { remote: None } => Output::of(&repo.fsck()?),
+        Command::Fsck { remote: Some(name) } => Output::of(&repo.fsck_remote(&repo.remote(name.as_deref())?)?),
         Command::Forget { references, keep_last } => Output::of(&repo.forget(&references, keep_last)?),
         Command::Gc { dry_run, grace_days } => Output::of(&repo.gc(Duration::from_hours(24) * grace_days, dry_run)?),
         Command::Rebuild { reference } => Output::of(&workflow::rebuild(repo, &reference)?),
@@ -129,6 +160,7 @@ fn in_repository(command: Command, repo: &mut Repo) -> Result<Output> {
         )?),
         Command::Calibrate(args) => args.run(repo),
         Command::Quantize(args) => args.run(repo),
+        Command::Damage(args) => args.run(repo),
         Command::Audit(args) => args.run(repo),
 
         Command::Verify { reference, golden, checks, record } => {
@@ -149,23 +181,9 @@ fn in_repository(command: Command, repo: &mut Repo) -> Result<Output> {
         Command::Golden(Golden::Regenerate { golden, reference, keep }) => {
             Output::of(&workflow::regenerate_golden(repo, reference.as_deref(), &keep.delivery(repo, &golden)?)?)
         }
-        Command::Battery(Battery::Add { kind, file, output, keep }) => {
-            Output::of(&workflow::add_battery(repo, &kind, file.as_deref(), &keep.delivery(repo, &output)?)?)
-        }
-        Command::Eval(args) => {
-            let run = eval::Options { limit: args.chunks.or(args.limit).map(NonZeroUsize::get), context: args.context };
-            let unnamed = if args.no_kld { KldReference::None } else { KldReference::Source };
-            let options =
-                EvalOptions { run, reference: args.against.map_or(unnamed, KldReference::Named), rerun: args.rerun };
-            Output::of(&workflow::eval(repo, &args.reference, &args.battery, &options, args.record.recording())?)
-        }
-        Command::Duel { a, b, margin, battery, protocol, record } => {
-            let options = duel::Options { margin, protocol, battery: None };
-            Output::of(&workflow::duel(repo, [&a, &b], battery.as_deref(), options, record.recording())?)
-        }
-        Command::Ledger { revision } => Output::of(&workflow::ledger(repo, revision.as_deref())?),
-        Command::Trace { reference } => Output::of(&workflow::trace(repo, &reference)?),
-        Command::Gate { base, head } => Output::of(&workflow::gate(repo, &base, &head)?),
+        Command::Judge(command) => command.run(repo),
+        Command::Share(command) => command.run(repo),
+        Command::Sweep(args) => args.run(repo),
     }
 }
 

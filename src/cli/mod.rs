@@ -2,7 +2,10 @@
 
 mod args;
 mod commands;
+mod judge;
 mod quantize;
+mod share;
+mod sweep;
 mod terminal;
 mod tour;
 mod values;

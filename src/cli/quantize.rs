@@ -1,4 +1,4 @@
-//! The options of `calibrate`, `quantize` and `audit`.
+//! The options of `calibrate`, `quantize`, `damage` and `audit`.
 
 use std::path::PathBuf;
 
@@ -9,11 +9,12 @@ use super::args::{Build, Keep, RuntimeChoice};
 use super::{Output, values};
 use crate::quantize::{self, Combine, Goal, Mix, Queue, Request, Rounding, Weighting, calibrate};
 use crate::repo::Repo;
-use crate::report::{Floors, Several, ShownAudit, ShownPlan};
+use crate::report::{Floors, Scored, Several, ShownAudit, ShownPlan};
 use crate::runtime::llama;
 use crate::tensor::Dtype;
 use crate::tensor::rounding::Effort;
-use crate::{Error, Result, workflow};
+use crate::workflow::{self, DamageOptions, EvalOptions};
+use crate::{Error, Result, eval};
 
 /// Any of these implies `--allocator queue`.
 const QUEUE_FLAGS: [&str; 21] = [
@@ -90,6 +91,12 @@ pub struct Quantize {
     /// Print the exact size and the types, and build nothing
     #[arg(long)]
     dry_run: bool,
+    /// Score the build on this battery once it is made (repeatable)
+    #[arg(long, value_name = "BATTERY", conflicts_with = "dry_run")]
+    verify: Vec<String>,
+    /// How many layers llama.cpp puts on the GPU for --verify
+    #[arg(long, value_name = "N", requires = "verify", hide_short_help = true)]
+    ngl: Option<u32>,
     /// List every tensor's type
     #[arg(long)]
     verbose: bool,
@@ -151,10 +158,24 @@ impl Quantize {
         }
         let deliveries =
             self.output.iter().map(|output| self.build.delivery(repo, output)).collect::<Result<Vec<_>>>()?;
-        let builds = workflow::quantize(repo, &sources, request, &deliveries)?.into_iter();
+        self.verify.iter().try_for_each(|battery| workflow::find_battery(repo, battery).map(drop))?;
+        let (mut builds, mut options) = (Vec::new(), EvalOptions::default());
+        options.run.access.gpu_layers = self.ngl;
+        for built in workflow::quantize(repo, &sources, request, &deliveries)? {
+            let (path, recording) = (repo.on_disk(&built.made.path), deliveries[0].recording);
+            let score = |battery: &String| workflow::eval(repo, &path.to_string_lossy(), battery, &options, recording);
+            let scores = self.verify.iter().filter(|_| !built.made.discarded).map(score).collect::<Result<_>>();
+            builds.push((
+                scores.map_err(|error| error.within(format!("{} is built, but not scored", built.made.path)))?,
+                built,
+            ));
+        }
+        let builds = builds.into_iter();
         match self.no_preflight {
-            true => Output::of(&Several(builds.map(|built| built.made).collect())),
-            false => Output::of(&Several(builds.map(|shown| ShownPlan { shown, lists_tensors }).collect())),
+            true => Output::of(&Several(builds.map(|(scores, built)| Scored { built: built.made, scores }).collect())),
+            false => Output::of(&Several(
+                builds.map(|(scores, shown)| Scored { built: ShownPlan { shown, lists_tensors }, scores }).collect(),
+            )),
         }
     }
 }
@@ -209,6 +230,70 @@ impl Calibrate {
         let recipe = calibrate::Recipe { chunks: self.chunks, llama_imatrix, gpu_layers: self.runtime.ngl };
         let sources: Vec<_> = [&self.reference].into_iter().chain(&self.text).map(String::as_str).collect();
         Output::of(&workflow::calibrate(repo, &sources, recipe, &self.keep.delivery(repo, &self.output)?)?)
+    }
+}
+
+#[derive(Args)]
+pub struct Damage {
+    #[arg(value_name = "REF")]
+    reference: String,
+    /// The labels, as JSON lines. A run goes on from what the file holds
+    #[arg(short, long, value_name = "FILE", default_value = "damage.jsonl")]
+    output: PathBuf,
+    /// The text to measure on [default: a small built-in one]
+    #[arg(long, value_name = "REF")]
+    battery: Option<String>,
+    /// The type of every matrix in the baseline
+    #[arg(long, value_name = "TYPE", default_value = "Q5_K", value_parser = quantize::writable_type)]
+    base: Dtype,
+    /// The type that each group drops to in turn
+    #[arg(long, value_name = "TYPE", default_value = "Q4_K", value_parser = quantize::writable_type)]
+    drop: Dtype,
+    /// Only these groups, such as ffn_down@3,attn_v@0
+    #[arg(long, value_name = "TAGS", value_delimiter = ',')]
+    units: Vec<String>,
+    /// Its predictions are checked against the labels [default: one that is made now, unless there is an --imatrix]
+    #[arg(long, value_name = "REF", conflicts_with = "imatrix")]
+    calibration: Option<String>,
+    #[arg(long, value_name = "REF")]
+    imatrix: Vec<String>,
+    /// Train Gnom on the labels, and write its predictions here for `quantize --netpred`
+    #[arg(long, value_name = "FILE")]
+    gnom: Option<PathBuf>,
+    /// Score only the first N chunks
+    #[arg(long, value_name = "N")]
+    chunks: Option<std::num::NonZeroUsize>,
+    /// The tokens in a chunk [default: 512]
+    #[arg(long, value_name = "TOKENS")]
+    context: Option<usize>,
+    /// Give up on a group after this long
+    #[arg(long, value_name = "SECONDS", default_value = "1200", value_parser = values::seconds)]
+    timeout: std::time::Duration,
+    #[command(flatten)]
+    runtime: RuntimeChoice,
+}
+
+impl Damage {
+    pub fn run(self, repo: &mut Repo) -> Result<Output> {
+        let access =
+            eval::Access { gpu_layers: self.runtime.ngl, timeout: Some(self.timeout), ..eval::Access::default() };
+        let options = DamageOptions {
+            run: eval::Options {
+                limit: self.chunks,
+                context: self.context,
+                uses_llama: self.runtime.is_llama()?,
+                access,
+                ..eval::Options::default()
+            },
+            is_calibrated: self.calibration.is_some(),
+            sources: [self.reference].into_iter().chain(self.calibration).chain(self.imatrix).collect(),
+            battery: self.battery,
+            types: [self.base, self.drop],
+            units: self.units,
+            labels: self.output,
+            predictions: self.gnom,
+        };
+        Output::of(&workflow::damage(repo, &options)?)
     }
 }
 

@@ -1,30 +1,11 @@
 //! Parsers for option values.
 
+pub use crate::text::parse_size as size;
+
 type Parsed<T> = Result<T, String>;
 
 fn positive(text: &str) -> Option<f64> {
     text.trim().parse().ok().filter(|number: &f64| number.is_finite() && *number >= 0.0)
-}
-
-/// A bare number is in MiB.
-pub fn size(text: &str) -> Parsed<u64> {
-    let (number, unit) = text.split_at(text.find(|c: char| c.is_ascii_alphabetic()).unwrap_or(text.len()));
-    let units: [(&str, u64); 10] = [
-        ("", 1 << 20),
-        ("B", 1),
-        ("kB", 1000),
-        ("MB", 1_000_000),
-        ("GB", 1_000_000_000),
-        ("TB", 1_000_000_000_000),
-        ("KiB", 1 << 10),
-        ("MiB", 1 << 20),
-        ("GiB", 1 << 30),
-        ("TiB", 1 << 40),
-    ];
-    let factor =
-        units.iter().find(|(name, _)| name.eq_ignore_ascii_case(unit.trim())).map(|&(_, factor)| factor as f64);
-    let bytes = positive(number).zip(factor).map(|(number, factor)| (number * factor) as u64);
-    bytes.filter(|&bytes| bytes > 0).ok_or("write a size in MiB, or with a unit, as in 6800, 6.5GiB or 5GB".into())
 }
 
 /// A bare 30 could be either 30% or thirty times, so it is refused.
@@ -45,6 +26,13 @@ pub fn points(text: &str) -> Parsed<f64> {
     positive(text.trim_end_matches('%'))
         .filter(|&points| points > 0.0 && points <= 100.0)
         .ok_or("write percentage points above 0, such as 2.5".into())
+}
+
+pub fn seconds(text: &str) -> Parsed<std::time::Duration> {
+    positive(text)
+        .filter(|seconds| (1e-3..=1e7).contains(seconds))
+        .map(std::time::Duration::from_secs_f64)
+        .ok_or("write a number of seconds above 0".into())
 }
 
 pub fn message(text: &str) -> Parsed<String> {

@@ -2,58 +2,37 @@
 //!
 //! A task passes when greedy decoding gives every token of the passage's last word.
 
+use std::collections::HashMap;
+
 use rayon::prelude::*;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::logits::{self, Sequence};
-use super::{Evaluation, Runner, Setup};
-use crate::progress::{Progress, Task, Unit};
+use super::{Evaluation, File, Runner, Setup};
 use crate::random::Stream;
 use crate::record::{Measure, Protocol, Tasks};
+use crate::table::{self, Form, Row};
+use crate::workshop::Workshop;
 use crate::{Error, Result};
 
 /// Longer passages lose their start. Nearly every model has this much, so protocols agree.
 const DEFAULT_CONTEXT: usize = 1024;
 
 fn passages(file: &str, name: &str) -> Result<Vec<String>> {
-    let invalid = |place: String, why: String| {
-        Error::input(format!("{place} of {name} is not a task"))
-            .cause(why)
-            .hint(r#"write one task on each line, like {"text": "a passage that ends in the word to predict"}"#)
+    let hint = r#"write one task on each line, like {"text": "a passage that ends in the word to predict"}"#;
+    let passage = |row: &Row| match row.text(&["text"])? {
+        text if text.trim().contains(' ') => Ok(text.trim_end().to_owned()),
+        _ => Err(row.invalid("its text has no words before the last")),
     };
-    let mut entries = Vec::new();
-    let mut values = serde_json::Deserializer::from_str(file).into_iter::<Value>();
-    let (mut line, mut counted) = (1, 0);
-    while let Some(value) = values.next() {
-        let value = value.map_err(|error| invalid(format!("line {}", error.line()), error.to_string()))?;
-        line += file[counted..values.byte_offset()].matches('\n').count();
-        counted = values.byte_offset();
-        match value {
-            Value::Array(list) => entries.extend((1..).map(|number| format!("entry {number}")).zip(list)),
-            task => entries.push((format!("line {line}"), task)),
-        }
-    }
-    let passage = |(place, task): (String, Value)| {
-        let mut texts =
-            task.as_object().into_iter().flatten().filter(|(key, _)| key.trim().eq_ignore_ascii_case("text"));
-        match (texts.next().and_then(|(_, text)| text.as_str()), texts.next()) {
-            (Some(text), None) if text.trim().contains(' ') => Ok(text.trim_end().to_owned()),
-            (Some(_), None) => Err(invalid(place, "its text has no words before the last".into())),
-            _ => Err(invalid(place, "it does not have one `text` string".into())),
-        }
-    };
-    if entries.is_empty() {
-        return Err(invalid("line 1".into(), "the file is empty".into()));
-    }
-    entries.into_iter().map(passage).collect()
+    table::read(file, name, Form { columns: &[&["text"]], hint })?.iter().map(passage).collect()
 }
 
 fn to_file(passages: impl IntoIterator<Item = String>) -> String {
     passages.into_iter().map(|text| format!("{}\n", json!({ "text": text }))).collect()
 }
 
-pub fn prepare(file: &str, name: &str) -> Result<String> {
-    passages(file, name).map(to_file)
+pub fn prepare(file: &File) -> Result<String> {
+    passages(file.text, file.name).map(to_file)
 }
 
 /// Short stories whose last word must be recalled from earlier on. Small models solve some.
@@ -90,12 +69,16 @@ struct LambadaRun {
     runner: Runner,
     sequences: Vec<Sequence>,
     protocol: Protocol,
+    /// By place: whether the task passed, and its answer's negative log-likelihood.
+    done: HashMap<usize, (bool, f64)>,
+    workshop: Workshop,
 }
 
-pub fn plan(setup: Setup) -> Result<Box<dyn Evaluation>> {
-    let (context, tokenizer) = (setup.context(DEFAULT_CONTEXT)?, &setup.subject.tokenizer);
+pub fn plan(setup: Setup<'_>) -> Result<Box<dyn Evaluation + '_>> {
+    let (runner, name) = (Runner::open(setup.subject)?, &setup.battery.name);
+    let (context, tokenizer) = (runner.context(setup.options, DEFAULT_CONTEXT)?, &runner.tokenizer);
     let mut passages = passages(&setup.battery.content, &setup.battery.name)?;
-    passages.truncate(setup.options.limit.unwrap_or(usize::MAX));
+    passages.truncate(setup.options.limit());
     let sequence = |(index, passage): (usize, &String)| {
         let prompt = passage.rsplit_once(' ').map_or("", |(prompt, _)| prompt.trim_end());
         let (prompt, whole) = (tokenizer.encode(prompt)?, tokenizer.encode(passage)?);
@@ -104,17 +87,17 @@ pub fn plan(setup: Setup) -> Result<Box<dyn Evaluation>> {
         tokens.drain(..tokens.len().saturating_sub(context + 1));
         if answer.is_empty() || answer.len() >= tokens.len() {
             return Err(Error::input(format!(
-                "task {} of {} does not split into a prompt and an answer",
-                index + 1,
-                setup.battery.name
+                "task {} of {name} does not split into a prompt and an answer",
+                index + 1
             ))
             .hint("remove it from the battery, or raise --context"));
         }
         Ok(Sequence { scored_from: tokens.len() - answer.len(), tokens })
     };
     let sequences: Vec<_> = passages.par_iter().enumerate().map(sequence).collect::<Result<_>>()?;
-    let protocol = setup.protocol("lambada/1", "greedy", context, sequences.len());
-    Ok(Box::new(LambadaRun { runner: setup.subject, sequences, protocol }))
+    let protocol =
+        Protocol::new(setup.battery.id, ["lambada/1", crate::runtime::VERSION, "greedy"], context, sequences.len());
+    Ok(Box::new(LambadaRun { runner, sequences, protocol, done: HashMap::new(), workshop: setup.workshop }))
 }
 
 impl Evaluation for LambadaRun {
@@ -122,15 +105,23 @@ impl Evaluation for LambadaRun {
         &self.protocol
     }
 
-    fn run(&self, progress: &dyn Progress) -> Result<Measure> {
-        let decoders = [&self.runner.decoder];
-        let task = Task::begin(progress, "Scoring the tasks", logits::steps(&decoders, &self.sequences), Unit::Steps);
-        let (mut outcomes, mut nll) = (Vec::new(), 0.0);
-        logits::predictions(&decoders, &self.sequences, &task, |answer| {
-            outcomes.push(answer.iter().all(|token| token.is_greedy));
-            nll += answer.iter().map(|token| token.nll).sum::<f64>();
+    fn run(&mut self, tasks: Option<&[usize]>) -> Result<Measure> {
+        let (decoders, places) =
+            ([&self.runner.decoder], tasks.map_or_else(|| (0..self.sequences.len()).collect(), <[_]>::to_vec));
+        let new: Vec<_> = places.iter().copied().filter(|place| !self.done.contains_key(place)).collect();
+        let sequences: Vec<_> = new.iter().map(|&place| self.sequences[place].clone()).collect();
+        let (task, mut new) =
+            (self.workshop.task("Scoring the tasks", logits::steps(&decoders, &sequences) as usize), new.into_iter());
+        logits::predictions(&decoders, &sequences, &task, |answer| {
+            let result = (answer.iter().all(|token| token.is_greedy), answer.iter().map(|token| token.nll).sum());
+            self.done.extend(new.next().map(|place| (place, result)));
         })?;
-        // Nothing is generated, so no answer can be empty.
-        Ok(Measure::Tasks(Tasks { answer_nll: nll / outcomes.len() as f64, outcomes, empty: 0 }))
+        let results = || places.iter().map(|place| self.done[place]);
+        let answer_nll = results().map(|(_, nll)| nll).sum::<f64>() / places.len() as f64;
+        Ok(Measure::Tasks(Tasks {
+            outcomes: results().map(|(passed, _)| passed).collect(),
+            answer_nll: Some(answer_nll),
+            ..Tasks::default()
+        }))
     }
 }

@@ -23,6 +23,7 @@ pub struct Prediction {
 }
 
 /// A sequence whose tokens from `scored_from` on are predicted.
+#[derive(Clone)]
 pub struct Sequence {
     pub tokens: Vec<u32>,
     pub scored_from: usize,

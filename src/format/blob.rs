@@ -11,18 +11,8 @@ use serde_json::Value;
 
 use super::Hint;
 use crate::record::{BlockId, WeightsId};
+use crate::text::PYTHON_MARK;
 use crate::{Error, IoContext, Result, text};
-
-/// Python writes `Infinity` and `NaN`, which JSON lacks. They travel as strings that start with this.
-const PYTHON_MARK: &str = "python float ";
-
-fn quote_python_floats(text: &str) -> std::borrow::Cow<'_, str> {
-    let string_or_float = regex::Regex::new(r#""(?:[^"\\]|\\.)*"|-?Infinity|NaN"#).expect("a valid pattern");
-    string_or_float.replace_all(text, |found: &regex::Captures| match &found[0] {
-        string if string.starts_with('"') => string.to_owned(),
-        word => format!("\"{PYTHON_MARK}{word}\""),
-    })
-}
 
 pub trait Blob: Send + Sync {
     /// What messages call these bytes.
@@ -169,9 +159,7 @@ impl Files {
             Error::input(format!("{} is not a JSON object", Self::name_of(&self.name, path)))
                 .hint("correct the file, or fetch it again")
         };
-        let json: Value = serde_json::from_str(&text)
-            .or_else(|_| serde_json::from_str(&quote_python_floats(&text)))
-            .map_err(|error| invalid().cause(error))?;
+        let json: Value = text::python_json(&text).map_err(|error| invalid().cause(error))?;
         if json.is_object() { Ok(Some(json)) } else { Err(invalid()) }
     }
 }

@@ -100,6 +100,12 @@ fn shortfall(allocation: &Allocation, size: u64, budget: u64) -> Option<String> 
 }
 
 impl Request {
+    /// With no calibration, and with what the command line would assume for the rest.
+    pub fn new(goal: Goal) -> Self {
+        let weighting = Weighting { imatrix_method: super::Combine::Max, rounding: None };
+        Self { goal, overrides: Vec::new(), weighting, imatrix_tolerance: 0.01, is_strict: false }
+    }
+
     /// Parses `PATTERN=TYPE`.
     pub fn parse_override(typed: &str) -> std::result::Result<(Regex, Dtype), String> {
         let (pattern, name) = typed.rsplit_once('=').ok_or("write PATTERN=TYPE, as in ffn_down=Q6_K")?;

@@ -48,9 +48,10 @@ pub fn kind(name: &str) -> &str {
     }
 }
 
-/// What label files call a tensor: `ffn_down@3`.
-pub fn tag(name: &str) -> String {
-    layer_of(name).map_or("global".into(), |(_, layer, _)| format!("{}@{layer}", kind(name)))
+/// What label files call a group of tensors: `ffn_gate@3+ffn_up@3`.
+pub fn group_tag<'a>(names: impl Iterator<Item = &'a str>) -> String {
+    let tag = |name| layer_of(name).map_or("global".into(), |(_, layer, _)| format!("{}@{layer}", kind(name)));
+    names.map(tag).collect::<Vec<_>>().join("+")
 }
 
 pub fn in_prediction_head(name: &str, source: &super::Source) -> bool {

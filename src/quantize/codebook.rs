@@ -8,10 +8,8 @@ use super::measured::Encoded;
 use super::{Imatrix, Source};
 use crate::format::output::OutputTensor;
 use crate::format::{DiskBlob, Files, Model, Tensor, TensorInfo, gguf};
-use crate::parallel::spans;
 use crate::program::Running;
 use crate::runtime::llama::QUANTIZE;
-use crate::tensor::BLOCK_ELEMENTS;
 use crate::tensor::Dtype::{self, *};
 use crate::workshop::Workshop;
 use crate::{Error, IoContext, Result};
@@ -91,9 +89,8 @@ pub fn encode(source: &Source, imatrix: &Imatrix, wanted: &[&(Tensor, Dtype)], w
         return Ok(Encoded::new());
     };
     recast(&source.metadata, imatrix, wanted, workshop, |info, tensor| {
-        let kept = shelf.put_with(info.clone(), |write| {
-            spans(info.elements(), BLOCK_ELEMENTS).try_for_each(|span| write(&tensor.read_bytes(span)?))
-        })?;
+        let mut kept = shelf.keep(tensor)?;
+        kept.info = info.clone();
         encoded.insert((info.name.clone(), info.dtype), kept);
         Ok(())
     })?;

@@ -14,10 +14,9 @@ use crate::tensor::symmetric::Lower;
 
 /// A band's rows are rounded in about this many groups, each making up for those before it.
 const GROUPS: usize = 16;
-
-pub fn knob(name: &str, default: f32) -> f32 {
-    std::env::var(name).map_or(default, |value| value.parse().unwrap())
-}
+/// A fixed share, and one for each channel that a token must account for. They were chosen on held-out text.
+const COLUMN_DAMPING: [f32; 2] = [0.03, 2.0];
+const ROW_DAMPING: [f32; 2] = [0.1, 4.0];
 
 /// The rows whose gradients are correlated with each other. This keeps `G` smaller than its matrix.
 pub fn bands(matrix: &TensorInfo) -> impl Iterator<Item = Range<usize>> {
@@ -46,9 +45,8 @@ fn damped<T>(
     let diagonal = moments.diagonal();
     let mut sorted = diagonal.clone();
     let median = sorted.select_nth_unstable_by(moments.size / 2, f32::total_cmp).1.max(1e-30);
-    let beta = knob("BETA", 0.75);
-    let typical: Vec<_> =
-        diagonal.iter().map(|own| median * (own / median).max(1.0).powf(1.0 - beta) + 1e-4 * own).collect();
+    // A loud channel is often loud in a steady way, which much damping would hide.
+    let typical: Vec<_> = diagonal.iter().map(|own| median * (own / median).max(1.0).powf(0.25) + 1e-4 * own).collect();
     let attempt = |share: f32| {
         factor(&|a, b| {
             (moments.at(a, b) + if a == b { share * typical[a] } else { 0.0 }) / (scales[a] * scales[b] * (1.0 + share))
@@ -64,7 +62,7 @@ fn damped<T>(
 
 /// `moments` come from this many tokens.
 pub fn column_feedback(moments: &Lower, scales: &[f32], tokens: usize) -> Feedback {
-    let share = knob("HD0", 0.03) + knob("HD1", 2.0) * moments.size as f32 / tokens as f32;
+    let share = COLUMN_DAMPING[0] + COLUMN_DAMPING[1] * moments.size as f32 / tokens as f32;
     damped(moments, scales, share, |cost| Feedback::new(moments.size, cost))
 }
 
@@ -92,7 +90,7 @@ impl RowFeedback {
             (0..groups.len()).flat_map(|rank| ranked.iter().skip(rank).step_by(groups.len())).copied().collect();
 
         let scales: Vec<_> = divisors.iter().map(|divisor| divisor.recip()).collect();
-        let share = knob("GD0", 0.1) + knob("GD1", 4.0) * size as f32 / tokens as f32;
+        let share = ROW_DAMPING[0] + ROW_DAMPING[1] * size as f32 / tokens as f32;
         let mut shares =
             damped(&moments, &scales, share, |cost| Lower::from_fn(size, |a, b| cost(order[a], order[b])).cholesky());
         let mut pivots = vec![0.0; size];

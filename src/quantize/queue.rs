@@ -92,12 +92,32 @@ impl Group<'_> {
     }
 
     fn tag(&self) -> String {
-        self.names().map(class::tag).collect::<Vec<_>>().join("+")
+        class::group_tag(self.names())
     }
 
     fn bytes(&self) -> u64 {
         self.rungs[self.at].1
     }
+}
+
+/// Tensors whose imatrix entries are equal, and so share an input. Each keeps its number.
+pub(super) fn tied<'a>(mut tensors: Vec<(usize, &'a Tensor)>, imatrix: &Imatrix) -> Vec<Vec<(usize, &'a Tensor)>> {
+    tensors.sort_by_key(|(_, tensor)| &tensor.info.name);
+    let mut groups: Vec<Vec<(usize, &Tensor)>> = Vec::new();
+    for (at, tensor) in tensors {
+        let is_tied = |group: &&mut Vec<(usize, &Tensor)>| {
+            let first = &group[0].1.info;
+            imatrix.of(&first.name).zip(imatrix.of(&tensor.info.name)).is_some_and(|(a, b)| {
+                (a.len(), first.row_len()) == (b.len(), tensor.info.row_len())
+                    && a.iter().zip(b).all(|(a, b)| (a - b).abs() <= 1e-5 + 1e-5 * b)
+            })
+        };
+        match groups.iter_mut().find(is_tied) {
+            Some(group) => group.push((at, tensor)),
+            None => groups.push(vec![(at, tensor)]),
+        }
+    }
+    groups
 }
 
 /// The places of these numbers, largest first. Ties go to the earlier.
@@ -151,31 +171,6 @@ impl Queue {
         written.dedup();
         let bytes = |dtype| group.members.iter().map(|(_, tensor)| gguf::padded_bytes(&tensor.info, dtype)).sum();
         written.into_iter().map(|dtype| (dtype, bytes(dtype))).collect()
-    }
-
-    fn groups<'a>(&self, mut tensors: Vec<(usize, &'a Tensor)>, imatrix: &Imatrix) -> Vec<Group<'a>> {
-        tensors.sort_by_key(|(_, tensor)| &tensor.info.name);
-        let mut groups: Vec<Group> = Vec::new();
-        for (at, tensor) in tensors {
-            let is_tied = |group: &&mut Group| {
-                let first = &group.members[0].1.info;
-                imatrix.of(&first.name).zip(imatrix.of(&tensor.info.name)).is_some_and(|(a, b)| {
-                    (a.len(), first.row_len()) == (b.len(), tensor.info.row_len())
-                        && a.iter().zip(b).all(|(a, b)| (a - b).abs() <= 1e-5 + 1e-5 * b)
-                })
-            };
-            match groups.iter_mut().find(is_tied) {
-                Some(group) => group.members.push((at, tensor)),
-                None => groups.push(Group {
-                    members: vec![(at, tensor)],
-                    importance: 0.0,
-                    traits: Traits::default(),
-                    rungs: Vec::new(),
-                    at: 0,
-                }),
-            }
-        }
-        groups
     }
 
     fn weigh(&self, groups: &mut [Group], imatrix: &Imatrix) -> Result<()> {
@@ -309,8 +304,9 @@ impl Queue {
         let tensors = source.model.tensors();
         let pins: Vec<_> =
             tensors.iter().zip(fixed).map(|(tensor, fixed)| fixed.or_else(|| self.pin(&tensor.info, source))).collect();
-        let mut groups =
-            self.groups(tensors.iter().enumerate().filter(|(at, _)| pins[*at].is_none()).collect(), imatrix);
+        let free = tensors.iter().enumerate().filter(|(at, _)| pins[*at].is_none()).collect();
+        let group = |members| Group { members, importance: 0.0, traits: Traits::default(), rungs: Vec::new(), at: 0 };
+        let mut groups: Vec<_> = tied(free, imatrix).into_iter().map(group).collect();
         self.weigh(&mut groups, imatrix)?;
         let is_qat = Architecture::row_for_gguf(&source.architecture()).is_some_and(|row| row.is_qat);
         for group in &mut groups {

@@ -4,16 +4,20 @@
 //! keep, so the same build made on two branches is the same file and cannot conflict.
 
 mod artifact;
+mod duel;
 mod finding;
 mod id;
+mod score;
 mod set;
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 pub use artifact::*;
+pub use duel::*;
 pub use finding::*;
 pub use id::*;
+pub use score::*;
 pub use set::RecordSet;
 
 use crate::{Error, Result};
@@ -40,8 +44,11 @@ pub enum Operation {
     Verify,
     Review,
     GoldenCheck,
+    /// What a model answered to a battery's tasks.
+    Complete,
     Eval,
     Duel,
+    Waive,
 }
 
 /// What a variant without fields is called in JSON.
@@ -83,6 +90,7 @@ pub struct Input {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
+#[expect(clippy::large_enum_variant, reason = "scores are the most common records, so a box would save nothing")]
 pub enum Product {
     Artifact(Artifact),
     Verification(Verification),
@@ -90,6 +98,7 @@ pub enum Product {
     Comparison(Comparison),
     Score(Score),
     Duel(Duel),
+    Waiver(Waiver),
 }
 
 /// The content of a record.
@@ -179,6 +188,7 @@ impl Record {
             Product::Artifact(artifact) => artifact.validate(),
             _ if statement.input(Role::Subject).is_none() => Err("it is a finding with no subject".into()),
             Product::Score(score) => score.validate(),
+            Product::Duel(duel) if duel.columns.is_empty() => Err("it is a duel with no column".into()),
             _ => Ok(()),
         }
         .map_err(invalid)?;
@@ -201,6 +211,11 @@ impl Record {
 }
 
 impl Statement {
+    /// One that has no recipe key.
+    pub fn new(operation: Operation, inputs: Vec<Input>, parameters: Value, result: Product) -> Self {
+        Self { operation, inputs, parameters, recipe: None, result }
+    }
+
     pub fn artifact(&self) -> Option<&Artifact> {
         match &self.result {
             Product::Artifact(artifact) => Some(artifact),

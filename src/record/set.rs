@@ -18,6 +18,12 @@ impl RecordSet {
         self.records.insert(record.id(), record);
     }
 
+    pub fn remove(&mut self, id: RecordId) {
+        if let Some(record) = self.records.remove(&id) {
+            self.by_artifact.entry(record.about()).or_default().remove(&id);
+        }
+    }
+
     pub fn get(&self, id: RecordId) -> Option<&Arc<Record>> {
         self.records.get(&id)
     }
@@ -59,12 +65,33 @@ impl RecordSet {
         self.get(input.record)
     }
 
-    /// The root of an artifact's lineage.
-    pub fn family<'a>(&'a self, mut record: &'a Arc<Record>) -> &'a Arc<Record> {
-        while let Some(parent) = self.first_parent(record) {
-            record = parent;
-        }
-        record
+    /// The root of an artifact's lineage. `known` remembers the way up, for the next call.
+    pub fn family<'a>(&'a self, mut record: &'a Arc<Record>, known: &mut HashMap<RecordId, ArtifactId>) -> ArtifactId {
+        let mut below = Vec::new();
+        let root = loop {
+            below.push(record.id());
+            match (known.get(&record.id()), self.first_parent(record)) {
+                (Some(&root), _) => break root,
+                (_, Some(parent)) => record = parent,
+                _ => break record.about(),
+            }
+        };
+        known.extend(below.into_iter().map(|id| (id, root)));
+        root
+    }
+
+    /// The records that rest on this artifact or finding, each after those of its inputs that do.
+    pub fn dependents(&self, root: &Record) -> Vec<&Arc<Record>> {
+        let is_root = |record: &Record| {
+            record.id() == root.id() || record.artifact().zip(root.artifact()).is_some_and(|(a, b)| a.id == b.id)
+        };
+        let (mut reached, mut all) = (HashSet::new(), self.ancestry(self.iter()));
+        all.reverse();
+        all.retain(|record| {
+            (is_root(record) || record.inputs.iter().any(|input| reached.contains(&input.record)))
+                && reached.insert(record.id())
+        });
+        all
     }
 }
 

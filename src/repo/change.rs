@@ -110,7 +110,7 @@ impl Repo {
         Ok(file)
     }
 
-    fn stage_and_commit(
+    pub(super) fn stage_and_commit(
         &self,
         mut files: Vec<String>,
         removed: Vec<String>,

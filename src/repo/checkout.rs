@@ -138,7 +138,10 @@ impl Repo {
                 if found.copy.is_absent() && dropped.contains(path) {
                     continue;
                 }
-                if found.id() == Some(artifact.id) || self.store.has_held(artifact.id) || self.store.has(artifact)? {
+                if found.id() == Some(artifact.id)
+                    || self.store.has_held(artifact.id)
+                    || self.store.obtain(artifact, path.as_str())?
+                {
                     targets.push((path, artifact))
                 } else {
                     absent.push(path.clone())

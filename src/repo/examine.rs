@@ -108,7 +108,7 @@ impl Repo {
         })
     }
 
-    pub(super) fn copy_state(&self, path: &RepoPath, artifact: &Artifact) -> Result<CopyState> {
+    pub fn copy_state(&self, path: &RepoPath, artifact: &Artifact) -> Result<CopyState> {
         self.state_of(path, artifact, &self.with_cache(|cache| self.examine(self.scan(path)?, cache))?)
     }
 

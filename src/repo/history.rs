@@ -119,6 +119,25 @@ impl Repo {
         Ok(entries)
     }
 
+    /// The records that were removed or overwritten in these commits. Removing a run does not undo it.
+    pub fn removed_records(&self, range: &str) -> Result<Vec<Arc<Record>>> {
+        let options = "log --full-history -m --raw -z --no-abbrev --no-renames --no-follow --no-show-signature --format= --diff-filter=DMT --end-of-options";
+        let changes = self.git.run(&options.split(' ').chain([range, "--", RECORDS_FOLDER]).collect::<Vec<_>>())?;
+        let changes = fields(&changes).filter_map(|field| field.trim_start().strip_prefix(':'));
+        self.records_in(changes.filter_map(|change| change.split(' ').nth(2)).collect())
+    }
+
+    /// Each commit on the first-parent line of `range` that gave this path a new version, oldest first.
+    pub fn line_of(&self, path: &RepoPath, range: &str) -> Result<Vec<(String, Arc<Record>)>> {
+        let entries = self
+            .walk(&["--first-parent", "-m", "--end-of-options", range], &[&format!(":(literal){}", path.sidecar())])?;
+        Ok(entries
+            .into_iter()
+            .rev()
+            .filter_map(|entry| Some((entry.commit, entry.edits.into_iter().next()?.after?)))
+            .collect())
+    }
+
     /// Changes to sidecars on any branch, newest first.
     pub(super) fn all_edits(&self) -> Result<Vec<LogEntry>> {
         self.walk(&["--all"], &[&format!("*{SIDECAR_SUFFIX}")])

@@ -285,6 +285,19 @@ impl Repo {
         commit: &Commit,
         checkout: bool,
     ) -> Result<(Added, Option<String>)> {
+        self.import_checked(source, path, parents, commit, checkout, |_| Ok(()))
+    }
+
+    /// `check` may refuse what was read, before it is recorded.
+    pub(super) fn import_checked(
+        &mut self,
+        source: &str,
+        path: &RepoPath,
+        parents: &[String],
+        commit: &Commit,
+        checkout: bool,
+        check: impl FnOnce(&Artifact) -> Result<()>,
+    ) -> Result<(Added, Option<String>)> {
         if !matches!(commit, Commit::No) {
             self.require_identity()?;
         }
@@ -304,6 +317,7 @@ impl Repo {
         let is_copied = checkout && located != destination;
         let intake = is_copied.then(|| self.intake_for(path, outside.copy.files().size())).transpose()?;
         let artifact = self.store_with(&outside.copy, None, intake.unwrap_or_default())?;
+        check(&artifact)?;
         if outside.origin.is_some() && artifact.weights.is_none() && !artifact.is_single_file() {
             self.progress.warn(&format!("{source} holds no weights that scruple can read; is its download complete?"));
         }

@@ -9,40 +9,47 @@ mod copy;
 mod examine;
 mod git;
 mod history;
+mod hooks;
 mod ignore;
 mod inspect;
 mod keep;
 mod lock;
+mod migrate;
 mod names;
 mod path;
 mod place;
 mod reference;
 mod release;
+mod remotes;
 mod rename;
+mod signature;
 mod snapshot;
 mod stat_cache;
 mod status;
 mod unsynced;
 
+use std::collections::HashMap;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 pub use change::{Change, Commit};
 pub use checkout::{CheckedOut, Overwrite};
 pub use examine::CopyState;
 pub use history::{Edit, LogEntry};
+pub use hooks::{Hook, HookState};
 pub use inspect::{Fsck, Space};
 pub use keep::Added;
 pub use names::Names;
-pub use path::RepoPath;
+pub use path::{RepoPath, record_file};
 pub use reference::{Outside, Reference, Stored};
 pub use release::{Collected, Forgotten};
+pub use remotes::{Remotes, Transferred};
 pub use rename::Moved;
-pub use snapshot::Snapshot;
+pub use snapshot::{Sidecars, Snapshot};
 pub use status::Status;
 
 use crate::progress::Progress;
-use crate::record::RecordSet;
+use crate::record::{Record, RecordSet};
 use crate::store::{Store, durable};
 use crate::workshop::Workshop;
 use crate::{Error, IoContext, Result};
@@ -61,7 +68,11 @@ pub struct Repo {
     pub progress: Arc<dyn Progress>,
     /// The work tree's records, and those of any revision that a reference has named.
     records: Option<RecordSet>,
+    parsed: Mutex<ParsedBlobs>,
 }
+
+/// By git blob, and whether it was read as a record or as a sidecar.
+type ParsedBlobs = HashMap<(String, bool), Option<Arc<Record>>>;
 
 #[derive(Debug, serde::Serialize)]
 pub struct Initialized {
@@ -80,7 +91,7 @@ pub fn read_files(path: &Path) -> Result<crate::format::Files> {
 impl Repo {
     /// Opens the repository that `folder` is in.
     pub fn open(folder: &Path, progress: Arc<dyn Progress>) -> Result<Self> {
-        Self::find_at(folder, progress).inspect(Self::settle_copies)
+        Self::find_at(folder, progress).inspect(Self::settle_copies).inspect(Self::tell_store_of_remotes)
     }
 
     fn find_at(folder: &Path, progress: Arc<dyn Progress>) -> Result<Self> {
@@ -108,6 +119,7 @@ impl Repo {
             store,
             progress,
             records: None,
+            parsed: Mutex::default(),
         })
     }
 
@@ -160,7 +172,11 @@ impl Repo {
     }
 
     pub fn workshop(&self) -> Workshop {
-        Workshop { progress: self.progress.clone(), folder: self.store.root().join("tmp") }
+        Workshop {
+            progress: self.progress.clone(),
+            folder: self.store.root().join("tmp"),
+            journals: self.common.join("scruple/runs"),
+        }
     }
 
     /// A temporary folder on the store's disk.

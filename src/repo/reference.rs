@@ -277,10 +277,14 @@ impl Repo {
         })
     }
 
+    pub fn open_stored(&self, stored: &Stored) -> Result<Files> {
+        self.store.files(stored.artifact(), &stored.name)
+    }
+
     /// Opens an artifact for reading.
     pub fn files(&self, reference: &Reference) -> Result<Files> {
         match reference {
-            Reference::Stored(stored) => self.store.files(stored.artifact(), &stored.name),
+            Reference::Stored(stored) => self.open_stored(stored),
             Reference::Outside(outside) => Ok(outside.copy.files()),
         }
     }

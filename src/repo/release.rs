@@ -58,7 +58,7 @@ impl Repo {
     }
 
     /// The records among git's blobs. One that is broken was mended later, or names nothing.
-    fn records_in(&self, mut blobs: Vec<&str>) -> Result<Vec<Arc<Record>>> {
+    pub(super) fn records_in(&self, mut blobs: Vec<&str>) -> Result<Vec<Arc<Record>>> {
         blobs.sort_unstable();
         blobs.dedup();
         let mut records = Vec::new();

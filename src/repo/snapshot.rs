@@ -11,6 +11,7 @@ use rayon::prelude::*;
 use super::git::fields;
 use super::path::{RECORDS_FOLDER, SIDECAR_SUFFIX};
 use super::{Repo, RepoPath};
+use crate::parallel::lock;
 use crate::record::{Record, RecordSet};
 use crate::{Error, IoContext, Result};
 
@@ -116,11 +117,15 @@ impl Repo {
         Ok(record)
     }
 
-    pub fn snapshot(&self, revision: &str) -> Result<Snapshot> {
-        let commit = self.git.commit_id(revision)?.ok_or_else(|| {
+    pub fn require_commit(&self, revision: &str) -> Result<String> {
+        self.git.commit_id(revision)?.ok_or_else(|| {
             Error::input(format!("{revision} is not a commit in this repository"))
                 .hint("check the name; in a shallow clone, `git fetch` it first")
-        })?;
+        })
+    }
+
+    pub fn snapshot(&self, revision: &str) -> Result<Snapshot> {
+        let commit = self.require_commit(revision)?;
         let listing = self.git.run(&["ls-tree", "-r", "-z", "--full-tree", &commit])?;
         let is_record = |path: &str| path.starts_with(RECORDS_FOLDER) && path.ends_with(".json");
         let entry = |line: &'_ str| {
@@ -129,21 +134,52 @@ impl Repo {
             (is_record(path) || RepoPath::of_sidecar(path).is_some()).then(|| (id.to_owned(), path.to_owned()))
         };
         let entries: Vec<_> = fields(&listing).filter_map(entry).collect();
-        let blobs = self.git.blobs(&entries.iter().map(|(id, _)| id.as_str()).collect::<Vec<_>>())?;
-        let parse = |((_, path), bytes): (&(String, String), Vec<u8>)| {
+        // Commits mostly share their records, so each is read and checked once.
+        let mut known = lock(&self.parsed);
+        let key = |(id, path): &(String, String)| (id.clone(), is_record(path));
+        let new: Vec<_> = entries.iter().filter(|entry| !known.contains_key(&key(entry))).collect();
+        let blobs = self.git.blobs(&new.iter().map(|(id, _)| id.as_str()).collect::<Vec<_>>())?;
+        let parse = |(entry @ (_, path), bytes): (&(String, String), Vec<u8>)| {
             let name = format!("{revision}:{path}");
-            match RepoPath::of_sidecar(path) {
-                Some(path) => Ok(parse_sidecar(bytes, &name)?.map(|record| (Some(path), record))),
-                None => Ok(Some((None, Arc::new(Record::parse(bytes, &name)?)))),
-            }
+            Ok((
+                key(entry),
+                if is_record(path) {
+                    Some(Arc::new(Record::parse(bytes, &name)?))
+                } else {
+                    parse_sidecar(bytes, &name)?
+                },
+            ))
         };
-        let parsed: Vec<_> = entries.par_iter().zip(blobs).map(parse).collect::<Result<_>>()?;
+        known.extend(new.into_par_iter().zip(blobs).map(parse).collect::<Result<Vec<_>>>()?);
+        let parsed = entries.iter().map(|entry| Some((RepoPath::of_sidecar(&entry.1), known[&key(entry)].clone()?)));
         let mut snapshot = Snapshot { commit, sidecars: Sidecars::new(), records: RecordSet::default() };
-        for (path, record) in parsed.into_iter().flatten() {
+        for (path, record) in parsed.flatten() {
             snapshot.records.insert(record.clone());
             snapshot.sidecars.extend(path.map(|path| (path, record)));
         }
         Ok(snapshot)
+    }
+
+    /// Makes records from another commit known to this process.
+    pub fn learn(&mut self, records: impl IntoIterator<Item = Arc<Record>>) -> Result<()> {
+        self.records_mut().map(|known| known.extend(records))
+    }
+
+    /// A file's bytes in a commit, if it has one there.
+    pub fn file_in(&self, snapshot: &Snapshot, path: &str) -> Result<Option<Vec<u8>>> {
+        let found = self.git.output(&["cat-file", "blob", &format!("{}:{path}", snapshot.commit)])?;
+        Ok(found.status.success().then_some(found.stdout))
+    }
+
+    /// Local branches first.
+    pub fn branches(&self) -> Result<Vec<String>> {
+        let listed = self.git.run(&[
+            "for-each-ref",
+            "--format=%(if)%(symref)%(then)%(else)%(refname:short)%(end)",
+            "refs/heads",
+            "refs/remotes",
+        ])?;
+        Ok(String::from_utf8_lossy(&listed).split_whitespace().map(String::from).collect())
     }
 
     /// The latest commit that both descend from, if the clone holds one.

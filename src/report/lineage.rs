@@ -2,10 +2,12 @@
 
 use std::collections::{HashMap, HashSet};
 
-use super::judge::{checks, figures, verdict};
+use super::duel::{figures, verdict};
+use super::markup::mermaid_label;
 use super::page::{size, word};
+use super::verify::checks;
 use super::{Page, Report};
-use crate::record::{Operation, Product, Role};
+use crate::record::{Operation, Product, RecordId, Role};
 use crate::workflow::{Log, Shown, Summary, Trace};
 
 /// Deeper than this, a tree is not indented further.
@@ -37,6 +39,7 @@ pub fn headline(summary: &Summary) -> String {
         Product::Review(review) => {
             format!("{name}: {}, {:?}", if review.accepted { "accepted" } else { "rejected" }, review.reason)
         }
+        Product::Waiver(waiver) => format!("{name}: {:?}", waiver.reason),
         Product::Comparison(comparison) => {
             format!("{name}: {} of {} tensors differ", comparison.mismatched, comparison.tensors)
         }
@@ -105,8 +108,52 @@ impl Report for Shown {
     }
 }
 
+/// A duel's builds are drawn under its scores, which name them anyway.
+fn drawn_inputs(node: &Summary) -> impl Iterator<Item = RecordId> {
+    let has_scores = node.operation == Operation::Duel && node.inputs.iter().all(|input| input.role != Role::Battery);
+    node.inputs.iter().filter(move |input| !has_scores || input.role != Role::Subject).map(|input| input.record)
+}
+
+/// Each record's branches in the tree: its inputs, or in reverse the records that it is an input of.
+fn branches(trace: &Trace) -> HashMap<RecordId, Vec<RecordId>> {
+    let (mut branches, root) = (HashMap::<_, Vec<_>>::new(), &trace.records[0]);
+    for node in &trace.records {
+        if trace.reverse {
+            // Another record of the root's very bytes counts as the root.
+            let inputs = node.inputs.iter().map(|input| if input.id == root.id { root.record } else { input.record });
+            inputs
+                .collect::<HashSet<_>>()
+                .into_iter()
+                .for_each(|input| branches.entry(input).or_default().push(node.record));
+        } else {
+            branches.insert(node.record, drawn_inputs(node).collect());
+        }
+    }
+    branches
+}
+
+pub fn mermaid(trace: &Trace) -> String {
+    let (mut chart, shown) =
+        (String::from("flowchart LR\n"), trace.records.iter().map(|node| node.record).collect::<HashSet<_>>());
+    for node in &trace.records {
+        let (label, id) = (mermaid_label(&headline(node)), node.record.short());
+        chart += &if node.finding.is_some() {
+            format!("  n{id}([\"{label}\"])\n")
+        } else {
+            format!("  n{id}[\"{label}\"]\n")
+        };
+        chart.extend(
+            drawn_inputs(node)
+                .filter(|input| shown.contains(input))
+                .map(|input| format!("  n{} --> n{id}\n", input.short())),
+        );
+    }
+    chart
+}
+
 impl Report for Trace {
     fn write(&self, page: &mut Page) {
+        let branches = branches(self);
         let by_record: HashMap<_, _> = self.records.iter().map(|summary| (summary.record, summary)).collect();
         let mut drawn = HashSet::new();
         // The record, what its own line starts with, and what the lines below it start with.
@@ -123,8 +170,10 @@ impl Report for Trace {
             page.line(format!("{lead}{}", headline(node)));
             // The files that a verdict finally rests on, by the hash that the Hub shows.
             let largest = node.files.iter().map(|file| file.size).max().unwrap_or(0);
-            for file in
-                node.files.iter().filter(|file| node.operation == Operation::Import && file.size * 10 >= largest)
+            for file in node
+                .files
+                .iter()
+                .filter(|file| node.operation == Operation::Import && !self.reverse && file.size * 10 >= largest)
             {
                 page.line(format!(
                     "{indent}{} {}  sha256 {}",
@@ -133,16 +182,11 @@ impl Report for Trace {
                     file.sha256
                 ));
             }
-            // A duel's builds are drawn under its scores, which name them anyway.
-            let inputs: Vec<_> = node
-                .inputs
-                .iter()
-                .filter(|input| node.operation != Operation::Duel || input.role != Role::Subject)
-                .collect();
+            let inputs = branches.get(&id).map_or(&[][..], Vec::as_slice);
             for (index, input) in inputs.iter().enumerate().rev() {
                 let (branch, below) = if index + 1 == inputs.len() { ("└─ ", "   ") } else { ("├─ ", "│  ") };
                 let below = if indent.chars().count() < 3 * MAX_INDENT { below } else { "" };
-                stack.push((input.record, format!("{indent}{branch}"), format!("{indent}{below}")));
+                stack.push((*input, format!("{indent}{branch}"), format!("{indent}{below}")));
             }
         }
         write_findings(page, &self.findings);

@@ -73,8 +73,8 @@ pub fn number(value: f64) -> String {
     }
 }
 
-pub fn percent(part: usize, whole: usize) -> String {
-    format!("{:.1}%", 100.0 * part as f64 / whole as f64)
+pub fn percent(part: f64, whole: f64) -> String {
+    format!("{:.1}%", 100.0 * part / whole)
 }
 
 /// The name that a value has in JSON, with spaces for underscores.

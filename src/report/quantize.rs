@@ -6,7 +6,7 @@ use super::page::{number, percent, size, word};
 use super::{Conclusion, Page, Report};
 use crate::quantize::audit::{Audit, Audited};
 use crate::quantize::{Choice, Limits};
-use crate::workflow::Quantized;
+use crate::workflow::{Damaged, Evaluated, Quantized};
 
 #[derive(Serialize)]
 pub struct ShownPlan<T> {
@@ -52,7 +52,7 @@ fn write_choice(choice: &Choice, lists_tensors: bool, page: &mut Page) {
     if let Some(budget) = choice.budget {
         page.line(format!(
             "  {} of the budget, with {} to spare",
-            percent(choice.audit.size as usize, budget as usize),
+            percent(choice.audit.size as f64, budget as f64),
             size(budget - choice.audit.size)
         ));
     }
@@ -84,6 +84,65 @@ impl Report for ShownPlan<Quantized> {
 
     fn conclusion(&self) -> Conclusion {
         self.shown.made.conclusion()
+    }
+}
+
+/// A build, and its scores on the batteries of `--verify`.
+#[derive(Serialize)]
+pub struct Scored<T> {
+    #[serde(flatten)]
+    pub built: T,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub scores: Vec<Evaluated>,
+}
+
+impl<T: Report> Report for Scored<T> {
+    fn write(&self, page: &mut Page) {
+        self.built.write(page);
+        self.scores.iter().for_each(|score| score.write(page));
+    }
+
+    fn conclusion(&self) -> Conclusion {
+        self.built.conclusion()
+    }
+}
+
+impl Report for Damaged {
+    fn write(&self, page: &mut Page) {
+        let figure = |value: Option<f64>| value.map_or("-".into(), number);
+        let rows = self.labels.iter().map(|line| {
+            let note = if line.damage.is_none() {
+                "censored"
+            } else if self.reliefs.contains(&line.unit) {
+                "relief"
+            } else {
+                ""
+            };
+            [line.unit.clone(), figure(line.damage), figure(line.damage_kld), figure(line.predicted_kld), note.into()]
+        });
+        page.line(format!("Baseline: PPL {}, KLD {}", figure(self.baseline.ppl), figure(self.baseline.kld)));
+        page.table(2, ["unit", ">PPL added", ">KLD added", ">predicted", ""], rows);
+        page.line(format!(
+            "Gini {:.3} by PPL and {:.3} by KLD. The labels are in {}.",
+            self.gini,
+            self.gini_kld,
+            self.file.display()
+        ));
+        for (what, correlation) in [
+            ("the calibration's predictions", self.calibration_correlation),
+            ("Gnom's, on held-out units", self.gnom_correlation),
+        ] {
+            correlation
+                .iter()
+                .for_each(|rho| page.line(format!("Rank correlation of the measured KLD with {what}: {rho:.2}")));
+        }
+        if !self.failed.is_empty() {
+            page.line(format!("Failed: {}. The next run tries once more.", crate::text::some_of(&self.failed)));
+        }
+    }
+
+    fn conclusion(&self) -> Conclusion {
+        if self.failed.is_empty() { Conclusion::Done } else { Conclusion::No }
     }
 }
 

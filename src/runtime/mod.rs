@@ -1,6 +1,7 @@
 //! Runs models: a tokenizer, and one decoder for every architecture in the table.
 
 mod attention;
+pub mod client;
 mod decoder;
 mod delta_net;
 mod layers;

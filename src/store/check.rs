@@ -20,7 +20,7 @@ pub struct Damage {
     pub faults: Vec<Error>,
     /// Packs whose index is damaged. They matter only until what they held is added again.
     pub broken_packs: Vec<Error>,
-    sound: HashSet<BlockId>,
+    pub(super) sound: HashSet<BlockId>,
 }
 
 /// The space that one artifact takes.

@@ -48,7 +48,11 @@ impl Store {
         let mut decoded = vec![0; bytes.len()];
         // The user may delete the original next, so a stored copy is trusted only after it is read.
         for location in self.locations(block.id)? {
-            if self.bases(&location).and_then(|bases| location.decode(&bases, &mut decoded)).is_ok() && decoded == bytes
+            if self
+                .bases(&location)
+                .and_then(|bases| location.decode(&location.encoded()?, &bases, &mut decoded))
+                .is_ok()
+                && decoded == bytes
             {
                 return Ok(None);
             }

@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex};
 
 use super::pack::Entry;
 use crate::Error;
+use crate::parallel::lock;
 use crate::record::BlockId;
 
 /// The most encodings that one read or one question may visit. A sound chain needs its level.
@@ -90,6 +91,45 @@ impl Index {
                 *visits > 0 && entry.bases.iter().all(|&base| self.is_whole_below(base, entry.level, visits))
             },
         )
+    }
+
+    /// Without some encodings.
+    #[must_use]
+    pub fn filtered(&self, keeps: impl Fn(&Arc<Entry>) -> bool) -> Self {
+        let mut index = Self::default();
+        for pack in &self.packs {
+            let entries = pack.entries.iter().filter(|entry| keeps(entry)).cloned().collect();
+            index.add(Arc::new(Pack { path: Mutex::new(lock(&pack.path).clone()), entries }));
+        }
+        index
+    }
+
+    /// The giver's encodings that the taker needs in order to have these blocks whole: bases first,
+    /// and otherwise in the order of their packs. Also whether those are enough.
+    pub fn lacking(taker: &Self, giver: &Self, blocks: impl Iterator<Item = BlockId>) -> (Vec<Location>, bool) {
+        let (mut chosen, mut is_enough) = (HashMap::new(), true);
+        let mut wanted: Vec<_> = blocks.map(|id| (id, u8::MAX)).collect();
+        while let Some((id, below)) = wanted.pop() {
+            if chosen.contains_key(&id) || taker.is_whole_below(id, below, &mut { MAX_VISITS }) {
+                continue;
+            }
+            // The lowest that can be completed serves every level that any can.
+            let is_usable = |Location { entry, .. }: &&Location| {
+                entry.bases.iter().all(|&base| {
+                    [giver, taker].iter().any(|side| side.is_whole_below(base, entry.level, &mut { MAX_VISITS }))
+                })
+            };
+            match giver.locations(id).iter().find(is_usable) {
+                Some(location) => {
+                    wanted.extend(location.entry.bases.iter().map(|&base| (base, location.entry.level)));
+                    chosen.insert(id, location.clone());
+                }
+                None => is_enough = false,
+            }
+        }
+        let mut locations: Vec<_> = chosen.into_values().collect();
+        locations.sort_by_cached_key(|Location { pack, entry }| (entry.level, lock(&pack.path).clone(), entry.offset));
+        (locations, is_enough)
     }
 
     /// These blocks and all that they rest on, each with the bytes of its lowest encoding.

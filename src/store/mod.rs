@@ -20,6 +20,7 @@ mod pack;
 mod read;
 mod receipts;
 mod recent;
+pub mod remote;
 mod sketch;
 mod spool;
 
@@ -53,6 +54,8 @@ pub struct Store {
     pending: Mutex<Vec<(Artifact, Pending)>>,
     spool: Mutex<Option<spool::Spool>>,
     recent: recent::Recent,
+    /// The addresses that missing artifacts are fetched from.
+    remotes: Mutex<Vec<String>>,
     /// While something is being stored, what is read may be wanted again as a base.
     is_storing: AtomicBool,
 }
@@ -60,7 +63,7 @@ pub struct Store {
 impl Store {
     /// Creates nothing until something is stored.
     pub fn open(home: &Path, progress: Arc<dyn Progress>) -> Arc<Self> {
-        let (users, index, pending, spool, recent, is_storing) = Default::default();
+        let (users, index, pending, spool, recent, remotes, is_storing) = Default::default();
         let store = Self {
             home: home.into(),
             root: home::root_of(home),
@@ -70,6 +73,7 @@ impl Store {
             pending,
             spool,
             recent,
+            remotes,
             is_storing,
         };
         store.announce();

@@ -3,6 +3,7 @@
 //! A pack carries its own index, so one rename publishes it whole.
 
 use std::fs::File;
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
@@ -95,25 +96,34 @@ fn field<const N: usize>(bytes: &[u8], offset: usize) -> [u8; N] {
 }
 
 pub fn read_index(path: &Path) -> Result<Vec<Arc<Entry>>> {
-    let damaged = |why: &str| Error::damage(format!("{} is damaged", path.display())).cause(why);
     let file = File::open(path).cannot("read", path)?;
-    let size = file.metadata().cannot("read", path)?.len();
+    parse_index(&path.to_string_lossy(), file.metadata().cannot("read", path)?.len(), |range| {
+        let mut bytes = vec![0; (range.end - range.start) as usize];
+        file.read_exact_at(&mut bytes, range.start).cannot("read", path).map(|()| bytes)
+    })
+}
+
+/// `read` gives ranges of a pack of this size, wherever it is.
+pub fn parse_index(
+    name: &str,
+    size: u64,
+    mut read: impl FnMut(Range<u64>) -> Result<Vec<u8>>,
+) -> Result<Vec<Arc<Entry>>> {
+    let damaged = |why: &str| Error::damage(format!("{name} is damaged")).cause(why);
     let index_end = size.checked_sub(TRAILER_BYTES as u64).ok_or_else(|| damaged("it is too short"))?;
-    let mut trailer = [0; TRAILER_BYTES];
-    file.read_exact_at(&mut trailer, index_end).cannot("read", path)?;
+    let trailer = read(index_end..size)?;
     if !trailer.ends_with(MAGIC) {
         return Err(damaged("its trailer is missing"));
     }
     let index_bytes = u64::from(u32::from_le_bytes(field(&trailer, 32)));
     let data_end = index_end.checked_sub(index_bytes).ok_or_else(|| damaged("its index does not fit in it"))?;
-    let mut index = vec![0; index_bytes as usize];
-    file.read_exact_at(&mut index, data_end).cannot("read", path)?;
+    let index = read(data_end..index_end)?;
     let version = u32::from_le_bytes(field(&trailer, 36));
     if checksum(&index, version) != field::<32>(&trailer, 0) {
         return Err(damaged("its index does not match its checksum"));
     }
     if version != VERSION {
-        let message = format!("{} has pack format {version}, but this scruple reads {VERSION}", path.display());
+        let message = format!("{name} has pack format {version}, but this scruple reads {VERSION}");
         return Err(Error::input(message).hint("upgrade scruple"));
     }
     let (mut entries, mut rest) = (Vec::new(), &index[..]);

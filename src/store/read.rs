@@ -70,13 +70,22 @@ impl Location {
     }
 
     /// Decodes without hashing, for a caller that has the right bytes to compare with.
-    pub(super) fn decode(&self, bases: &[Arc<Block>], block: &mut [u8]) -> Result<()> {
-        codec::decode(&self.encoded()?, &Block::bytes_of(bases), block).ok_or_else(|| self.damaged("does not decode"))
+    pub(super) fn decode(&self, encoded: &[u8], bases: &[Arc<Block>], block: &mut [u8]) -> Result<()> {
+        codec::decode(encoded, &Block::bytes_of(bases), block).ok_or_else(|| self.damaged("does not decode"))
+    }
+
+    fn decode_checked(&self, encoded: &[u8], bases: &[Arc<Block>], block: &mut [u8]) -> Result<()> {
+        self.decode(encoded, bases, block)?;
+        if BlockRef::of(block).id == self.entry.id { Ok(()) } else { Err(self.damaged("does not match its hash")) }
+    }
+
+    /// Refuses bytes that are not this encoding.
+    pub(super) fn check(&self, encoded: &[u8], bases: &[Arc<Block>]) -> Result<()> {
+        self.decode_checked(encoded, bases, &mut vec![0; self.entry.size as usize])
     }
 
     fn read_into(&self, bases: &[Arc<Block>], block: &mut [u8]) -> Result<()> {
-        self.decode(bases, block)?;
-        if BlockRef::of(block).id == self.entry.id { Ok(()) } else { Err(self.damaged("does not match its hash")) }
+        self.decode_checked(&self.encoded()?, bases, block)
     }
 
     pub(super) fn read(&self, bases: &[Arc<Block>]) -> Result<Block> {
@@ -154,6 +163,9 @@ impl Store {
         if self.has_held(artifact.id) && !self.has(artifact)? {
             self.refresh(&mut *self.index()?)?;
         }
+        if !lock(&self.remotes).is_empty() {
+            self.obtain(artifact, name)?;
+        }
         let open = |file: &FileEntry| -> Result<(String, Arc<dyn Blob>)> {
             let name = Files::name_of(name, &file.path);
             let list = self.list(file.id).map_err(|error| error.within(format!("cannot read {name}")))?;
@@ -184,7 +196,7 @@ impl Store {
         if !self.has_held(artifact.id) {
             return Ok(Error::input(message)
                 .cause("git carries records, not weights")
-                .hint("add or import a copy of it, or run the command that built it"));
+                .hint("have it pushed to a remote, add or import a copy of it, or run the command that built it"));
         }
         let lost = self
             .index()?

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use super::{Store, durable};
-use crate::record::{Artifact, ArtifactId, RecipeId, Record};
+use crate::record::{Artifact, ArtifactId, RecipeId, Record, RecordId};
 use crate::{IoContext, Result};
 
 #[derive(Clone, Copy)]
@@ -81,6 +81,15 @@ impl Store {
     pub fn noted(&self, recipe: RecipeId) -> Option<Artifact> {
         let id = ArtifactId::parse(&fs::read_to_string(self.root.join("built").join(recipe.to_string())).ok()?)?;
         Record::parse(fs::read(self.mark_file(Mark::Held, id)).ok()?, "").ok()?.artifact().cloned()
+    }
+
+    /// Notes that this machine made the record, which a record itself cannot show.
+    pub fn witness(&self, record: RecordId) -> Result<()> {
+        durable::write(&self.root.join("witnessed").join(record.to_string()), &[])
+    }
+
+    pub fn has_witnessed(&self, record: RecordId) -> bool {
+        self.root.join("witnessed").join(record.to_string()).exists()
     }
 
     /// A record for every artifact that is held, whether or not git knows of it. A damaged receipt

@@ -243,8 +243,8 @@ fn multiply_singles<S: Simd, const VECTORS: usize>(
             }
         }
         for row in 0..TILE_ROWS {
-            for vector in 0..VECTORS {
-                tile[row].as_chunks_mut().0[first + vector] = sums[row][vector].into();
+            for (vector, sum) in sums[row].into_iter().enumerate() {
+                tile[row].as_chunks_mut().0[first + vector] = sum.into();
             }
         }
     }

@@ -3,6 +3,9 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use serde::Serialize;
+
+use super::stats;
 use crate::record::*;
 
 /// Forward passes round differently on different processors. Text scores that are closer than
@@ -69,28 +72,100 @@ pub fn standing_name(standing: Option<Outcome>) -> &'static str {
 }
 
 /// An artifact's result under one protocol.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub struct Scored<'a> {
-    pub record: &'a Arc<Record>,
-    pub score: &'a Score,
-    /// `Conflict` if another run under the protocol disagrees.
+    /// Every draw, or else the one certificate that is best attested.
+    pub runs: Vec<(&'a Arc<Record>, &'a Score)>,
+    /// That of the weakest draw, or `Conflict` if certificates disagree.
     pub identity: Identity,
 }
 
+pub type Scores<'a> = BTreeMap<ProtocolId, Scored<'a>>;
+
+/// A score's headline numbers.
+#[derive(Clone, Debug, Serialize)]
+#[serde(untagged)]
+pub enum Figures {
+    Text {
+        ppl: f64,
+        kld: Option<f64>,
+        chunks: usize,
+    },
+    Tasks {
+        n: usize,
+        passed: Count,
+        /// Wilson's at 95%, in percent.
+        interval: [f64; 2],
+        strict: Option<Count>,
+        empty: Count,
+        truncated: Count,
+        /// All the samples of all the runs.
+        samples: u32,
+        /// The perplexity of the expected answers.
+        answer_ppl: Option<f64>,
+    },
+}
+
 impl<'a> Scored<'a> {
-    pub fn tasks(&self) -> Option<&'a Tasks> {
-        match &self.score.measure {
-            Measure::Tasks(tasks) => Some(tasks),
-            Measure::Text(_) => None,
-        }
+    pub fn alone(record: &'a Arc<Record>, score: &'a Score) -> Self {
+        Self { runs: vec![(record, score)], identity: score.identity }
+    }
+
+    pub fn record(&self) -> &'a Arc<Record> {
+        self.runs[0].0
+    }
+
+    pub fn protocol(&self) -> &'a Protocol {
+        &self.runs[0].1.protocol
     }
 
     pub fn signals(&self) -> Option<&'a Signals> {
-        match &self.score.measure {
-            Measure::Text(signals) => Some(signals),
-            Measure::Tasks(_) => None,
+        if let Measure::Text(signals) = &self.runs[0].1.measure { Some(signals) } else { None }
+    }
+
+    fn counts(&self, aspect: Aspect) -> Option<Vec<[u32; 2]>> {
+        let of_run = |(_, score): &(_, &Score)| {
+            if let Measure::Tasks(tasks) = &score.measure { tasks.counts(aspect) } else { None }
+        };
+        let add = |sums: Vec<[u32; 2]>, more: Vec<[u32; 2]>| {
+            sums.iter().zip(more).map(|(a, b)| [a[0] + b[0], a[1] + b[1]]).collect()
+        };
+        self.runs.iter().map(of_run).reduce(|sums, more| Some(add(sums?, more?)))?
+    }
+
+    /// For each task, the share of its samples that have the aspect.
+    pub fn rates(&self, aspect: Aspect) -> Option<Vec<f64>> {
+        self.counts(aspect).as_deref().map(rates)
+    }
+
+    pub fn figures(&self) -> Figures {
+        let total = |aspect| self.rates(aspect).map(|rates| Count(rates.iter().sum()));
+        match &self.runs[0].1.measure {
+            Measure::Text(signals) => {
+                Figures::Text { ppl: signals.ppl(), kld: signals.mean_kld(), chunks: signals.nll.len() }
+            }
+            Measure::Tasks(tasks) => {
+                let (n, [passed, empty, truncated]) = (
+                    self.protocol().items,
+                    [Aspect::Pass, Aspect::Empty, Aspect::Truncated].map(|aspect| total(aspect).unwrap_or(Count(0.0))),
+                );
+                Figures::Tasks {
+                    interval: stats::wilson(passed.0, n).map(|rate| 100.0 * rate),
+                    strict: total(Aspect::Strict),
+                    samples: self.counts(Aspect::Pass).iter().flatten().map(|[_, samples]| samples).sum(),
+                    answer_ppl: tasks.answer_nll.map(f64::exp),
+                    n,
+                    passed,
+                    empty,
+                    truncated,
+                }
+            }
         }
     }
+}
+
+pub fn rates(counts: &[[u32; 2]]) -> Vec<f64> {
+    counts.iter().map(|&[hits, samples]| f64::from(hits) / f64::from(samples)).collect()
 }
 
 fn agree(a: &Measure, b: &Measure) -> bool {
@@ -104,14 +179,24 @@ fn agree(a: &Measure, b: &Measure) -> bool {
     }
 }
 
-pub fn scores(records: &RecordSet, artifact: ArtifactId) -> BTreeMap<ProtocolId, Scored<'_>> {
-    let mut scores = BTreeMap::new();
+pub fn scores(records: &RecordSet, artifact: ArtifactId) -> Scores<'_> {
+    let mut scores = Scores::new();
     for record in records.about(artifact) {
-        if let Product::Score(score) = &record.result {
-            let first = scores.entry(score.protocol.id()).or_insert(Scored { record, score, identity: score.identity });
-            if !agree(&first.score.measure, &score.measure) {
-                first.identity = Identity::Conflict;
-            }
+        let Product::Score(score) = &record.result else { continue };
+        let Some(known) = scores.get_mut(&score.protocol.id()) else {
+            scores.insert(score.protocol.id(), Scored::alone(record, score));
+            continue;
+        };
+        if score.protocol.is_draw() {
+            known.runs.push((record, score));
+            known.identity = known.identity.min(score.identity);
+        } else if known.identity == Identity::Conflict
+            || score.identity == Identity::Conflict
+            || !agree(&known.runs[0].1.measure, &score.measure)
+        {
+            known.identity = Identity::Conflict;
+        } else if score.identity > known.identity {
+            *known = Scored::alone(record, score);
         }
     }
     scores

@@ -8,8 +8,7 @@ use serde_json::Value;
 use crate::Result;
 use crate::record::*;
 use crate::repo::{Edit, LogEntry, Names, Repo, RepoPath};
-use crate::verdict::evidence;
-use crate::verdict::ledger::Figures;
+use crate::verdict::evidence::{self, Figures, Scored};
 
 #[derive(Debug, Serialize)]
 pub struct NamedInput {
@@ -44,7 +43,7 @@ pub struct Summary {
     pub figures: Option<Figures>,
 }
 
-fn summarize(record: &Record, records: &RecordSet, names: &Names) -> Summary {
+pub(super) fn summarize(record: &Arc<Record>, records: &RecordSet, names: &Names) -> Summary {
     let (artifact, name) = (record.artifact(), names.of_record(record));
     let input = |input: &Input| {
         let made = records.get(input.record);
@@ -77,7 +76,11 @@ fn summarize(record: &Record, records: &RecordSet, names: &Names) -> Summary {
             .filter(|artifact| artifact.kind.has_weights())
             .map(|artifact| evidence::standing_name(evidence::standing(records, artifact.id))),
         finding: artifact.is_none().then(|| record.result.clone()),
-        figures: if let Product::Score(score) = &record.result { Some(Figures::of(&score.measure)) } else { None },
+        figures: if let Product::Score(score) = &record.result {
+            Some(Scored::alone(record, score).figures())
+        } else {
+            None
+        },
         name,
     }
 }
@@ -111,14 +114,28 @@ pub struct Trace {
     pub records: Vec<Summary>,
     /// Findings about the first, if it is an artifact.
     pub findings: Vec<Summary>,
+    /// Whether the records are instead those that rest on the first.
+    pub reverse: bool,
 }
 
-pub fn trace(repo: &mut Repo, typed: &str) -> Result<Trace> {
+pub fn trace(repo: &mut Repo, typed: &str, reverse: bool) -> Result<Trace> {
     let record = repo.record(typed)?.record;
     let (records, names) = (repo.records()?.clone(), repo.names()?);
     let summaries =
         |list: Vec<&Arc<Record>>| list.into_iter().map(|record| summarize(record, &records, &names)).collect();
-    Ok(Trace { records: summaries(records.ancestry([&record])), findings: summaries(findings(&record, &records)) })
+    if reverse {
+        let dependents = records.dependents(&record).into_iter().filter(|other| other.id() != record.id());
+        return Ok(Trace {
+            records: summaries([&record].into_iter().chain(dependents).collect()),
+            findings: Vec::new(),
+            reverse,
+        });
+    }
+    Ok(Trace {
+        records: summaries(records.ancestry([&record])),
+        findings: summaries(findings(&record, &records)),
+        reverse,
+    })
 }
 
 /// A path that has no history must at least be tracked.
@@ -191,7 +208,7 @@ pub fn log(repo: &mut Repo, path: Option<RepoPath>, limit: Option<usize>) -> Res
             current,
             path: edit.path,
             change,
-            artifact: summarize(&*edit.after.or(edit.before)?, &records, &names),
+            artifact: summarize(&edit.after.or(edit.before)?, &records, &names),
         })
     };
     let commit = |entry: LogEntry| LoggedCommit {

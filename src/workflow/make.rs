@@ -178,7 +178,8 @@ pub fn rehearse(repo: &Repo, stages: &[Stage]) -> Result<Vec<Rehearsed>> {
 fn built_before(repo: &mut Repo, recipe: RecipeId) -> Result<Option<Artifact>> {
     let earlier: Vec<_> = repo.records()?.with_recipe(recipe).filter_map(|record| record.artifact().cloned()).collect();
     for artifact in earlier.into_iter().chain(repo.store.noted(recipe)) {
-        if repo.store.has(&artifact)? {
+        // A remote that cannot be reached only means building it again.
+        if repo.store.has(&artifact)? || repo.store.obtain(&artifact, "an earlier build").unwrap_or(false) {
             return Ok(Some(artifact));
         }
     }

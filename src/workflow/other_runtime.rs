@@ -85,7 +85,7 @@ fn forward(repo: &Repo, model: &Model) -> Result<Option<Finding>> {
         }
         (None, llama) => {
             let text = scratch.path().join("text");
-            std::fs::write(&text, (crate::eval::KINDS[0].sample)()).cannot("write", &text)?;
+            std::fs::write(&text, crate::eval::sample_text()).cannot("write", &text)?;
             let mut command = Command::new(llama.unwrap_or_default());
             command
                 .args(["--ctx-size", "32", "--batch-size", "32", "--chunks", "1", "--no-warmup", "--model"])

@@ -31,7 +31,7 @@ pub fn calibrate(repo: &mut Repo, sources: &[&str], recipe: calibrate::Recipe, d
 
 /// The model and its calibration on the built-in text, which is kept even if the build then fails.
 /// `recording` is `None` in a dry run.
-fn calibrated(
+pub(super) fn calibrated(
     repo: &mut Repo,
     model: &Reference,
     recipe: calibrate::Recipe,

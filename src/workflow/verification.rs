@@ -79,7 +79,8 @@ pub fn run(
 }
 
 /// What a stored model was made from, worked out again from its record.
-fn provenance(repo: &mut Repo, subject: &Stored, model: &Model) -> Result<Provenance> {
+fn provenance(repo: &mut Repo, subject: &Stored) -> Result<Provenance> {
+    let model = &Model::open(repo.open_stored(subject)?)?;
     let mut declared = || -> Result<Vec<Declared>> {
         if let Some(build) = replan(repo, &subject.record)? {
             return Ok(build.declared());
@@ -109,6 +110,19 @@ fn provenance(repo: &mut Repo, subject: &Stored, model: &Model) -> Result<Proven
     }
 }
 
+/// Verifies a stored model afresh, and records that.
+pub(super) fn verify_stored(
+    repo: &mut Repo,
+    subject: &Stored,
+    settings: Settings,
+    recording: Recording,
+) -> Result<RecordId> {
+    let provenance = provenance(repo, subject)?;
+    let (record, verified) = run(repo, subject, provenance, settings, Repeat::Always)?;
+    let change = Change { records: vec![record], sidecars: Vec::new() };
+    recording.apply(repo, change, format!("Verify {}: {}", subject.name, verified.outcome.name())).map(|_| verified.id)
+}
+
 /// Never removes anything: the model is the user's, whatever the outcome.
 pub fn verify(
     repo: &mut Repo,
@@ -124,8 +138,7 @@ pub fn verify(
     let mut change = Change::default();
     let stored = references.iter().map(|reference| repo.adopt(reference, &mut change)).collect::<Result<Vec<_>>>()?;
     let subject = &stored[0];
-    let model = Model::open(repo.store.files(subject.artifact(), &subject.name)?)?;
-    let provenance = provenance(repo, subject, &model)?;
+    let provenance = provenance(repo, subject)?;
     let (record, mut verified) = run(repo, subject, provenance, settings, Repeat::Always)?;
     change.records.push(record);
     if let Some(golden) = stored.get(1) {

@@ -198,7 +198,7 @@ fn greedy_runs_that_disagree_are_a_conflict() {
     let Product::Score(scruple::record::Score { measure: Measure::Tasks(tasks), .. }) = &mut other.result else {
         panic!("not a task score")
     };
-    tasks.outcomes.fill(true);
+    tasks.outcomes.0.fill(true);
     let other = Record::new(other);
     repo.write(&file(&other.id().to_string()), other.bytes());
     repo.git("add .");

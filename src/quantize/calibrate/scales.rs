@@ -101,13 +101,5 @@ pub fn choose(origin: Option<&Origin>, energies: &[f32], pivots: &[f32], consume
         (consumers.iter().map(cost).sum::<f64>(), scales)
     };
     let all: Vec<_> = POWERS.par_iter().map(priced).collect();
-    if std::env::var("SHOW").is_ok() {
-        eprint!(
-            "SCALE {:.2e} act {:.2e} {:?}",
-            all[0].0,
-            consumers.iter().map(|c| c.1.input_rounding(&all[0].1)[1]).sum::<f32>(),
-            all.iter().map(|a| (a.0 / all[0].0 * 100.0) as i32).collect::<Vec<_>>()
-        );
-    }
     all.into_iter().min_by(|a, b| a.0.total_cmp(&b.0)).expect("there are powers").1
 }

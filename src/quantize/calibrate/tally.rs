@@ -9,7 +9,7 @@ use super::sweep::Findings;
 use crate::Result;
 use crate::format::{Model, Tensor};
 use crate::quantize::calibration::Field;
-use crate::quantize::cost::{self, RowFeedback, knob};
+use crate::quantize::cost::{self, RowFeedback};
 use crate::quantize::sample::{Costs, Sample};
 use crate::runtime::{Origin, Site, Traffic};
 use crate::tensor::product::View;
@@ -30,7 +30,7 @@ pub fn add_squares(values: &[f32], sums: &mut [f32]) -> Vec<f32> {
 /// How much each token counts, from its squared gradient. One draw's gradient is noisy, so the
 /// differences between tokens are softened, and none counts for nothing.
 pub fn token_weights(energies: &[f32]) -> Vec<f32> {
-    let (power, floor) = (knob("TP", 0.75), knob("TF", 0.2));
+    let (power, floor) = (0.75, 0.2);
     let softened: Vec<_> = energies.iter().map(|energy| energy.powf(power)).collect();
     let mean = (softened.iter().sum::<f32>() / energies.len() as f32).max(f32::MIN_POSITIVE);
     softened.iter().map(|own| (1.0 - floor) * own / mean + floor).collect()
@@ -75,7 +75,7 @@ impl Tally {
             matrix.glimpse.add(input, at_input, matrix.tensor.info.row_len());
             let energies = add_squares(at_output, &mut matrix.energies);
             // A few tokens have most of the gradient, and would alone decide the correlations.
-            let (mut tempered, rows, power) = (at_output.clone(), matrix.energies.len(), knob("GP", -0.25));
+            let (mut tempered, rows, power) = (at_output.clone(), matrix.energies.len(), -0.25);
             for (row, energy) in tempered.chunks_mut(rows).zip(&energies) {
                 let factor = energy.max(1e-30).powf(power);
                 row.iter_mut().for_each(|value| *value *= factor);
@@ -119,9 +119,6 @@ impl Tally {
                 .push((Sample::draw(tensor, &Costs { columns: pivots.clone(), rows: row_pivots.concat() })?, glimpse));
         }
         let scales = scales::choose(self.origin.as_ref(), &columns, &pivots, &consumers);
-        if std::env::var("SHOW").is_ok() {
-            eprintln!("  {first}");
-        }
         for Matrix { tensor: Tensor { info, .. }, glimpse, .. } in &self.matrices {
             let rounding = glimpse.input_rounding(&scales);
             let fields = [

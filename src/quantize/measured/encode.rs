@@ -61,10 +61,7 @@ impl Encoder<'_> {
         let (info, rescaled) = (&tensor.info, self.inputs.rescaling.apply(tensor));
         let (width, mut bands) = (info.row_len(), Vec::new());
         let Some(types) = self.wanted.get(info.name.as_str()) else { return Ok(Vec::new()) };
-        if self.calibration.has(&info.name, Field::RowCorrelations)
-            && cost::knob("ROWS", 1.0) > 0.0
-            && !std::env::var("NOROWS").is_ok_and(|v| v.split(',').any(|k| info.name.contains(k)))
-        {
+        if self.calibration.has(&info.name, Field::RowCorrelations) {
             let (correlations, energies) =
                 (self.calibration.get(info, Field::RowCorrelations)?, self.calibration.get(info, Field::Rows)?);
             let (divisors, mut rest) = (self.inputs.rescaling.divisors(info), &correlations[..]);

@@ -2,7 +2,7 @@
 
 mod encode;
 mod knapsack;
-mod price;
+pub mod price;
 mod rescale;
 
 use rayon::prelude::*;

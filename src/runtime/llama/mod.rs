@@ -1,6 +1,7 @@
 //! Runs stock llama.cpp's programs, which cover more architectures than scruple and can use a GPU.
 
 pub mod log;
+pub mod server;
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -43,13 +44,13 @@ impl Program {
         Ok(command)
     }
 
-    /// Its name and its build, as in `llama-server 9222 (3c585b3)`.
+    /// Its name and its build, as in `llama-server b9222-3c585b3`, which is how a server names itself too.
     pub fn version(self) -> Result<String> {
         let mut running = Running::start(self.command()?.arg("--version"))?;
         let log = running.finish(Some(Duration::from_secs(60)))?;
         let version = log.lines().find_map(|line| line.strip_prefix("version:"));
         version
-            .map(|version| format!("{} {}", self.name, version.trim()))
+            .map(|version| format!("{} b{}", self.name, version.trim().replace(" (", "-").replace(')', "")))
             .ok_or_else(|| running.failure("did not state its version"))
     }
 }

@@ -1,0 +1,129 @@
+//! The server that answers for a build: one that scruple starts, or one that is running already.
+
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::time::Duration;
+
+use sha2::Digest;
+
+use super::{Setup, Subject};
+use crate::format::{Blob, Description, DiskBlob, gguf};
+use crate::parallel::spans;
+use crate::record::{Identity, Sha256};
+use crate::runtime::client::Client;
+use crate::runtime::llama::{self, server};
+use crate::{Error, Result};
+
+const DEFAULT_CONTEXT: usize = 8192;
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(900);
+
+pub enum Access {
+    /// It is started for each stretch of tasks, so that two builds never share the GPU.
+    Start(server::Settings),
+    Running(Client),
+}
+
+pub struct Serving {
+    pub access: Access,
+    pub runtime: String,
+    /// 0 if the server does not say.
+    pub context: usize,
+    pub identity: Identity,
+    /// The `model` of a request.
+    pub model: Option<String>,
+    pub is_llama: bool,
+}
+
+/// Whether every llama-server here that maps a file of this path maps the one that is there now.
+/// A server that was started before the file was replaced still serves the old bytes.
+fn is_mapped_as_it_is(path: &Path) -> Option<bool> {
+    let (inode, path) = (path.metadata().ok()?.ino().to_string(), path.canonicalize().ok()?);
+    let maps = std::fs::read_dir("/proc").ok()?.flatten().map(|process| process.path());
+    let maps = maps.filter(|process| {
+        std::fs::read_to_string(process.join("comm")).is_ok_and(|name| name.starts_with("llama-server"))
+    });
+    let maps: String = maps.filter_map(|process| std::fs::read_to_string(process.join("maps")).ok()).collect();
+    let lines = maps.lines().filter(|line| line.trim_end_matches(" (deleted)").ends_with(&*path.to_string_lossy()));
+    lines
+        .map(|line| line.split_whitespace().nth(4) == Some(&inode) && !line.ends_with("(deleted)"))
+        .reduce(|a, b| a && b)
+}
+
+fn identity_of(path: &Path, subject: &Subject) -> Result<Identity> {
+    let Some(size) = path
+        .metadata()
+        .ok()
+        .filter(|file| file.is_file() && path.is_absolute() && !subject.hashes.is_empty())
+        .map(|file| file.len())
+    else {
+        return Ok(Identity::Declared);
+    };
+    let refuse = |why: String| {
+        Error::input(format!("the server is not serving {}", subject.name))
+            .cause(why)
+            .hint("start it on this build, or leave out --server")
+    };
+    let (blob, mut digest) =
+        (DiskBlob { name: path.display().to_string(), path: path.into(), size }, sha2::Sha256::new());
+    spans(size as usize, 1 << 20)
+        .try_for_each(|span| blob.read_vec(span.start as u64, span.len()).map(|bytes| digest.update(bytes)))?;
+    match (subject.hashes.contains(&Sha256(digest.finalize().into())), is_mapped_as_it_is(path)) {
+        (false, _) => Err(refuse(format!("it has loaded {}, which has other bytes", blob.name))),
+        (_, Some(false)) => Err(refuse(format!("it loaded {} before that file was replaced", blob.name))),
+        (_, Some(true)) if subject.hashes.len() == 1 => Ok(Identity::Verified),
+        _ => Ok(Identity::Declared),
+    }
+}
+
+impl Serving {
+    pub fn of(Setup { subject, options, .. }: &Setup) -> Result<Self> {
+        let (access, timeout) = (&options.access, options.access.timeout.unwrap_or(DEFAULT_TIMEOUT));
+        let Some(url) = &access.server else {
+            let Description::Gguf(metadata) = subject.as_gguf()?.description else { unreachable!("it is a GGUF file") };
+            let trained =
+                metadata.get(&format!("{}.context_length", metadata.text(gguf::ARCHITECTURE).unwrap_or_default()));
+            let most = trained.and_then(gguf::Value::as_integer).map_or(DEFAULT_CONTEXT, |context| context as usize);
+            let context = options.context.unwrap_or(DEFAULT_CONTEXT).min(most);
+            let settings = server::Settings {
+                context,
+                parallel: options.parallel.unwrap_or(1),
+                gpu_layers: access.gpu_layers,
+                timeout,
+            };
+            let runtime = llama::SERVER.version()?;
+            return Ok(Self {
+                access: Access::Start(settings),
+                runtime,
+                context,
+                identity: Identity::Verified,
+                model: None,
+                is_llama: true,
+            });
+        };
+        let client = Client::new(url, access.api_key.clone(), timeout)?;
+        client
+            .check_health()
+            .map_err(|error| error.hint("check that it is running, and SCRUPLE_API_KEY if it needs a key"))?;
+        let properties = client.properties();
+        let model = match (&access.server_model, &client.models().unwrap_or_default()[..]) {
+            (Some(model), _) | (_, [model]) => Some(model.clone()),
+            (_, []) => None,
+            (_, several) => {
+                return Err(Error::input("the server has several models")
+                    .cause(crate::text::some_of(several))
+                    .hint("name one with --server-model"));
+            }
+        };
+        let served =
+            properties.as_ref().and_then(|properties| properties.model_path.as_deref()).filter(|_| client.is_local);
+        let named = properties.as_ref().map(|properties| format!("llama-server {}", properties.build));
+        Ok(Self {
+            identity: served.map_or(Ok(Identity::Declared), |path| identity_of(path, subject))?,
+            runtime: access.label.clone().or(named).unwrap_or("an OpenAI-compatible server".into()),
+            context: properties.as_ref().map_or(options.context.unwrap_or(0), |properties| properties.context),
+            is_llama: properties.is_some(),
+            access: Access::Running(client),
+            model,
+        })
+    }
+}
