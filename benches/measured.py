@@ -22,7 +22,11 @@ QUANTIZE = ORACLES / "llama/bin/llama-quantize"
 THREADS = str(os.cpu_count())
 # For each model: its Hub name, the chunks of each text, and the target for each stock mix.
 MODELS = {
-    "135M": ("HuggingFaceTB/SmolLM2-135M-Instruct", 8, {"Q4_K_M": 0.33, "IQ4_XS": 0.33, "Q3_K_M": 0.65, "Q5_K_M": 0.65}),
+    "135M": (
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        8,
+        {"Q4_K_M": 0.33, "IQ4_XS": 0.33, "Q3_K_M": 0.65, "Q5_K_M": 0.65},
+    ),
     "360M": ("HuggingFaceTB/SmolLM2-360M-Instruct", 8, {"Q4_K_M": 0.33, "IQ4_XS": 0.33}),
     "GPT-2": ("openai-community/gpt2", 8, {"Q3_K_M": 0.65, "Q5_K_M": 0.65}),
     "1.7B": ("HuggingFaceTB/SmolLM2-1.7B-Instruct", 8, {"Q4_K_M": 0.60}),
@@ -51,7 +55,9 @@ def divergences(folder: Path, build: str, chunks: int) -> dict[str, float]:
             (folder / "text").write_text(text[:100_000])
             run(folder, [*command, "source.gguf", "-f", "text", "--no-escape", "--chunks", str(chunks)])
         if not log.exists():
-            log.write_bytes(subprocess.check_output([*command, build, "--kl-divergence"], cwd=folder, stderr=subprocess.STDOUT))
+            log.write_bytes(
+                subprocess.check_output([*command, build, "--kl-divergence"], cwd=folder, stderr=subprocess.STDOUT)
+            )
         found[kind] = float(re.findall(r"Mean\s+KLD:\s*(\S+)", log.read_text())[0])
     return found
 

@@ -32,7 +32,7 @@ pub fn seconds(text: &str) -> Parsed<std::time::Duration> {
     positive(text)
         .filter(|seconds| (1e-3..=1e7).contains(seconds))
         .map(std::time::Duration::from_secs_f64)
-        .ok_or("write a number of seconds above 0".into())
+        .ok_or("write a number of seconds, from 0.001 to 10000000".into())
 }
 
 pub fn message(text: &str) -> Parsed<String> {

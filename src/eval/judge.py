@@ -16,7 +16,8 @@ import signal
 import struct
 import sys
 import time
-from typing import Any, Callable, NoReturn
+from collections.abc import Callable
+from typing import Any, NoReturn
 
 MEMORY_BYTES = 4 << 30
 PROGRAM_SECONDS = 3.0

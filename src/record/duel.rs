@@ -17,6 +17,13 @@ pub enum Verdict {
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd, Deserialize)]
 pub struct Count(pub f64);
 
+impl Count {
+    /// Rounded, so that thirds add up to whole tasks.
+    pub fn of(rates: &[f64]) -> Self {
+        Self((1e6 * rates.iter().sum::<f64>()).round() / 1e6)
+    }
+}
+
 impl Serialize for Count {
     fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         if self.0.fract() == 0.0 { serializer.serialize_u64(self.0 as u64) } else { serializer.serialize_f64(self.0) }

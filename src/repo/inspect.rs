@@ -80,7 +80,9 @@ impl Repo {
             .flat_map(|record| &record.inputs)
             .map(|input| input.record)
             .chain(sidecars.values().map(|record| record.id()));
-        let missing: std::collections::BTreeSet<_> = wanted.filter(|&id| records.get(id).is_none()).collect();
+        // Another process may have written one since its folder was listed.
+        let is_missing = |&id: &_| records.get(id).is_none() && !self.root.join(record_file(id)).exists();
+        let missing: std::collections::BTreeSet<_> = wanted.filter(is_missing).collect();
         problems.extend(
             missing.into_iter().map(|id| format!("{} is missing, and other records rest on it", record_file(id))),
         );

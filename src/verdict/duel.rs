@@ -20,8 +20,8 @@ pub fn column(name: &str, a: &[f64], b: &[f64]) -> Column {
     Column {
         name: name.into(),
         n: a.len(),
-        a: Count(a.iter().sum()),
-        b: Count(b.iter().sum()),
+        a: Count::of(a),
+        b: Count::of(b),
         only_a: differences.iter().filter(|&&difference| difference > 0.0).count(),
         only_b: differences.iter().filter(|&&difference| difference < 0.0).count(),
         p,

@@ -139,7 +139,7 @@ impl<'a> Scored<'a> {
     }
 
     pub fn figures(&self) -> Figures {
-        let total = |aspect| self.rates(aspect).map(|rates| Count(rates.iter().sum()));
+        let total = |aspect| self.rates(aspect).map(|rates| Count::of(&rates));
         match &self.runs[0].1.measure {
             Measure::Text(signals) => {
                 Figures::Text { ppl: signals.ppl(), kld: signals.mean_kld(), chunks: signals.nll.len() }

@@ -78,13 +78,13 @@ fn types(plan: &Value) -> BTreeMap<String, String> {
 }
 
 fn plan(repo: &Sandbox, options: &str) -> Value {
-    repo.json(&format!("quantize model.gguf --imatrix imatrix --dry-run {options}"))
+    repo.json(&format!("quantize model.gguf --imatrix imatrix --allocator queue --dry-run {options}"))
 }
 
 /// The size that the refusal of a tiny budget names.
 fn floor(repo: &Sandbox, options: &str) -> u64 {
     let refusal = repo
-        .run(&format!("quantize model.gguf --imatrix imatrix --dry-run --size 1B {options}"))
+        .run(&format!("quantize model.gguf --imatrix imatrix --allocator queue --dry-run --size 1B {options}"))
         .is(2, &["under its floors"]);
     refusal.stderr.split("works is ").nth(1).unwrap().split('B').next().unwrap().parse().unwrap()
 }
@@ -93,12 +93,17 @@ fn floor(repo: &Sandbox, options: &str) -> u64 {
 fn a_budget_is_a_hard_bound_that_is_filled_and_predicted_exactly() {
     let repo = model("llama", DENSE, 12, &[]);
     let least = floor(&repo, "");
-    repo.refuses_to(&format!("quantize model.gguf --imatrix imatrix --size {}B -o out.gguf", least - 1), &["floors"]);
+    repo.refuses_to(
+        &format!("quantize model.gguf --imatrix imatrix --allocator queue --size {}B -o out.gguf", least - 1),
+        &["floors"],
+    );
     for (budget, options) in
         [(least, ""), (least + 20_011, ""), (least + 61_003, "--utility smape"), (least + 40_000, "--top-down")]
     {
         let predicted = plan(&repo, &format!("--size {budget}B {options}"));
-        repo.ok(&format!("quantize model.gguf --imatrix imatrix --size {budget}B {options} -o out.gguf --no-verify"));
+        repo.ok(&format!(
+            "quantize model.gguf --imatrix imatrix --allocator queue --size {budget}B {options} -o out.gguf --no-verify"
+        ));
         let size = repo.read("out.gguf").len() as u64;
         assert!(
             predicted["size"] == size && size <= budget && size as f64 >= 0.995 * budget as f64,
@@ -109,7 +114,7 @@ fn a_budget_is_a_hard_bound_that_is_filled_and_predicted_exactly() {
     let source = Gguf::open(&repo, "out.gguf").content.metadata["scruple.source.weights"].to_string().unwrap().clone();
     assert_eq!(repo.json("show model.gguf")["weights"], source);
     repo.ok("rebuild out.gguf");
-    repo.run("quantize model.gguf --size 9 --dry-run")
+    repo.run("quantize model.gguf --allocator queue --size 9 --dry-run")
         .is(0, &["BUDGET IS ONLY", "ffn_down at Q8_0", "embd pinned at Q5_K"]);
     repo.run("audit out.gguf --layer 11 --big 2").is(0, &["attn_norm=F32", "blk.11."]);
 }
@@ -193,7 +198,10 @@ fn each_architecture_gets_its_floors_and_pins() {
     ];
     for (architecture, kinds, expected) in cases {
         let repo = model(architecture, kinds, 2, &[("nextn_predict_layers", (architecture == "qwen35").into())]);
-        repo.ok(&format!("quantize model.gguf --imatrix imatrix --size {}B -o out.gguf --no-verify", floor(&repo, "")));
+        repo.ok(&format!(
+            "quantize model.gguf --imatrix imatrix --allocator queue --size {}B -o out.gguf --no-verify",
+            floor(&repo, "")
+        ));
         let found = types(&repo.json("audit out.gguf"));
         for (name, dtype) in expected.split(' ').map(|pair| pair.split_once('=').unwrap()) {
             assert_eq!(found[name], dtype, "{name} in {architecture}");

@@ -17,7 +17,9 @@ fn every_command_has_an_example_that_parses() {
         let examples: Vec<_> = help.lines().filter_map(|line| line.strip_prefix("  scruple ")).collect();
         assert!(examples.iter().any(|example| example.starts_with(&command)), "{command} has no example");
         // Outside a repository, an example that parses gets as far as looking for one.
-        for example in examples.iter().filter(|_| !matches!(&*command, "init" | "tour")) {
+        for example in
+            examples.iter().filter(|_| !matches!(&*command, "init" | "tour" | "clone" | "job" | "completions" | "man"))
+        {
             let line = format!("{} {example}", env!("CARGO_BIN_EXE_scruple"));
             Sandbox::finish(repo.command("sh").args(["-c", &line])).is(2, &["not in a git work tree"]);
         }

@@ -95,6 +95,13 @@ impl Sandbox {
         sandbox
     }
 
+    /// With one more model, in a commit of its own.
+    pub fn and(self, (name, model): (&str, &Tiny)) -> Self {
+        model.write(&self.path(name));
+        self.ok(&format!("commit -m Model {name}"));
+        self
+    }
+
     /// `base` and two fine-tunes of it, `a` and `b`.
     pub fn family() -> Self {
         let base = Tiny::new();

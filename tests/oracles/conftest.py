@@ -13,7 +13,7 @@ ROOT = Path(__file__).resolve().parents[2]
 LLAMA = ROOT / "target/oracles/llama/bin"
 CONVERTER = ROOT / "target/oracles/llama.cpp/convert_hf_to_gguf.py"
 SCRUPLE = ROOT / "target/release/scruple"
-sys.path.insert(0, str(ROOT / "golden"))
+sys.path[:0] = [str(ROOT / "golden"), str(ROOT / "benches")]
 
 IDENTITY = {
     f"GIT_{role}_{field}": value
@@ -23,8 +23,9 @@ IDENTITY = {
 
 
 class Repo:
-    def __init__(self, root):
-        self.root = root
+    def __init__(self, root, prefix=()):
+        """`prefix` goes before every command."""
+        self.root, self.prefix = root, list(prefix)
 
     def __truediv__(self, path):
         return self.root / path
@@ -32,13 +33,17 @@ class Repo:
     def run(self, *command, codes=(0,), **environment):
         environment = os.environ | IDENTITY | {"GIT_CONFIG_GLOBAL": os.devnull} | environment
         done = subprocess.run(
-            [str(word) for word in command], cwd=self.root, env=environment, capture_output=True, errors="replace"
+            [str(word) for word in (*self.prefix, *command)],
+            cwd=self.root,
+            env=environment,
+            capture_output=True,
+            errors="replace",
         )
         assert done.returncode in codes, done.stdout[-3000:] + done.stderr[-3000:]
         return done
 
-    def scruple(self, arguments, **options):
-        return json.loads(self.run(SCRUPLE, *arguments.split(), "--json", **options).stdout)
+    def scruple(self, arguments, *more, **options):
+        return json.loads(self.run(SCRUPLE, *arguments.split(), *more, "--json", **options).stdout)
 
     def llama(self, program, arguments, *more):
         done = self.run(LLAMA / f"llama-{program}", *arguments.split(), *more)

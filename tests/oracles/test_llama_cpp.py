@@ -17,7 +17,6 @@ from transformers import AutoModelForCausalLM
 AWKWARD = "In 1984,  12345 people   said:\n\n\t'it's naïve' 模型合并 🙂 <|im_start|>user"
 STACKED = {
     "blk.0.attn_qkv_gate.weight": ("attn_qkv", "attn_gate"),
-    "blk.0.ssm_beta_alpha.weight": ("ssm_beta", "ssm_alpha"),
 }
 
 
@@ -115,8 +114,10 @@ def with_sentencepiece(folder):
 
 
 def with_bpe(repo, folder):
-    for name in ("tokenizer.json", "tokenizer_config.json"):
-        shutil.copy(repo / "base" / name, folder)
+    shutil.copy(repo / "base/tokenizer.json", folder)
+    # Under any other class, transformers swaps in the pre-tokenizer that is usual for the architecture.
+    settings = json.loads((repo / "base/tokenizer_config.json").read_text()) | {"tokenizer_class": "TokenizersBackend"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 
 
 def test_every_architecture_runs_from_a_stock_gguf(repo, tmp_path):

@@ -161,7 +161,7 @@ def test_split_files_give_the_same_build(repo, short):
 def test_a_build_to_a_budget_fills_it_and_runs_in_llama_cpp(repo):
     repo.scruple("convert base -o base.gguf")
     repo.llama("imatrix", f"-m base.gguf -f {TEXT} --chunks 1 -c 256 -o base.imatrix.gguf")
-    options = "base --imatrix base.imatrix.gguf --size 110"
+    options = "base --imatrix base.imatrix.gguf --allocator queue --size 110"
     predicted = repo.scruple(f"quantize {options} --dry-run")["size"]
     repo.scruple(f"quantize {options} -o budget.gguf")
     assert 0.995 * (110 << 20) <= (repo / "budget.gguf").stat().st_size == predicted <= 110 << 20
