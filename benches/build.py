@@ -1,4 +1,4 @@
-"""Convert, quantize and score beside llama.cpp. Name types to time only those.
+"""Convert, quantize and score beside llama.cpp. Name types, or `scoring`, to time only those.
 
 conda-forge's llama.cpp has no AVX, which slows its forward pass. So scoring is timed only against
 LLAMA_PPL, which should name a llama-perplexity that was built for this processor.
@@ -37,8 +37,7 @@ def built_once(folder: Path, command: Command) -> Cost:
 
 
 def compare(targets: Targets, job: str, ours: Cost, theirs: Cost, target: float = 2) -> None:
-    print(f"{job}: llama.cpp {theirs.seconds:.2f} s, {theirs.peak_mib:.0f} MiB", end="; ")
-    print(f"scruple {ours.seconds:.2f} s, {ours.peak_mib:.0f} MiB")
+    print(f"{job}: llama.cpp {theirs}; scruple {ours}")
     targets.at_least("  speed-up", theirs.seconds / ours.seconds, target)
     targets.at_most("  peak RSS in MiB", ours.peak_mib, 1024)
 
@@ -83,7 +82,8 @@ def scoring(targets: Targets, perplexity: str) -> None:
 
 def main() -> None:
     targets = Targets()
-    building(targets, sys.argv[1:] or list(TARGETS))
+    if sys.argv[1:] != ["scoring"]:
+        building(targets, sys.argv[1:] or list(TARGETS))
     if perplexity := os.environ.get("LLAMA_PPL"):
         scoring(targets, perplexity)
     targets.exit()

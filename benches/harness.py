@@ -36,6 +36,9 @@ class Cost:
     seconds: float
     peak_mib: float
 
+    def __str__(self) -> str:
+        return f"{self.seconds:.2f} s, {self.peak_mib:.0f} MiB"
+
 
 def run(folder: Path, *commands: Command, allowed: Sequence[int] = (0,)) -> Cost:
     """Runs commands one after another: their total wall time and their highest peak RSS."""

@@ -67,7 +67,7 @@ def make(folder: Path, output: str, command: Command) -> float:
     seconds = folder / f"{output}.seconds"
     if not seconds.exists():
         cost = run(folder, command)
-        print(f"  {output}: {cost.seconds:.0f} s, {cost.peak_mib:.0f} MiB", flush=True)
+        print(f"  {output}: {cost}", flush=True)
         seconds.write_text(str(cost.seconds))
     return float(seconds.read_text())
 

@@ -16,7 +16,7 @@ use scruple::store::Store;
 use serde_json::json;
 
 const SCRUPLE: &str = env!("CARGO_BIN_EXE_scruple");
-const COMMANDS: [&str; 4] = ["status", "log", "trace builds/9/99", "ledger"];
+const COMMANDS: [&str; 5] = ["status", "log", "trace builds/9/99", "ledger", "gate --base HEAD~100"];
 const TASKS: usize = 200;
 
 fn command(folder: &Path, program: &str, arguments: &str) -> Command {
@@ -47,7 +47,13 @@ fn write_history(folder: &Path, artifacts: usize) {
     let mut git = command(folder, "git", "fast-import --quiet").stdin(Stdio::piped()).spawn().unwrap();
     let (mut stream, mut from) = (BufWriter::new(git.stdin.take().unwrap()), "from main^0\n");
     let mut commit = |operation, inputs, result, path: Option<&str>| {
-        let record = Record::new(Statement { operation, inputs, parameters: json!({}), recipe: None, result });
+        let record = Record::new(Statement {
+            operation,
+            inputs,
+            parameters: json!({ "norm_margin": 0.2 }),
+            recipe: None,
+            result,
+        });
         let (id, text) = (record.id().to_string(), String::from_utf8_lossy(record.bytes()).into_owned());
         let header = "commit refs/heads/main\ncommitter benchmark <benchmark@example.invalid> 0 +0000\ndata 4\nStep";
         write!(stream, "{header}\n{}", std::mem::take(&mut from)).unwrap();
@@ -107,7 +113,7 @@ fn write_history(folder: &Path, artifacts: usize) {
     seconds(folder, SCRUPLE, "checkout");
 }
 
-fn history(artifacts: usize) -> [f64; 4] {
+fn history(artifacts: usize) -> [f64; 5] {
     let folder = repository();
     write_history(folder.path(), artifacts);
     COMMANDS.map(|arguments| {

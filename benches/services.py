@@ -21,9 +21,8 @@ SETTINGS = {
     "AWS_ENDPOINT_URL": S3_URL,
     "AWS_REGION": "us-east-1",
     "AWS_EC2_METADATA_DISABLED": "true",
+    "RAY_AUTH_TOKEN": "dummy-token",
     "RAY_USAGE_STATS_ENABLED": "0",
-    # Ray then takes 127.0.0.1 as given, and does not look for an outward address.
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "no_proxy": "127.0.0.1,localhost",
 }
 # Brings loopback up, reaps orphans, and lasts until its input closes.
@@ -55,7 +54,7 @@ class Island:
 
     def ask(self, command: Command, pause: float = 0.2) -> str:
         """Repeats a command until it succeeds, and gives its output."""
-        deadline = time.monotonic() + 120
+        deadline = time.monotonic() + 60
         while (done := subprocess.run([*self.enter(self.folder), *command], capture_output=True, text=True)).returncode:
             if time.monotonic() > deadline:
                 raise TimeoutError(f"{command}: {done.stderr}")

@@ -41,12 +41,21 @@ impl Submitted {
     }
 }
 
+/// From where Ray's own tools take it.
+fn token() -> Option<String> {
+    let named = std::env::var_os("RAY_AUTH_TOKEN_PATH").map(Into::into);
+    let file = || std::fs::read_to_string(named.or_else(|| Some(std::env::home_dir()?.join(".ray/auth_token")))?).ok();
+    std::env::var("RAY_AUTH_TOKEN").ok().or_else(file).map(|token| token.trim().into())
+}
+
 impl Cluster {
     pub fn new(url: &str, remote: Remote, resources: Resources, program: String, at_once: usize) -> Result<Self> {
-        let client = Client::new(url, std::env::var("RAY_AUTH_TOKEN").ok(), Duration::from_secs(120))?;
-        client
-            .json("/api/version", None)
-            .map_err(|error| error.hint("give the address of Ray's dashboard, such as http://127.0.0.1:8265"))?;
+        let client = Client::new(url, token(), Duration::from_secs(120))?;
+        client.json("/api/version", None).map_err(|error| {
+            error.hint(
+                "give the address of Ray's dashboard, such as http://127.0.0.1:8265, and its token in RAY_AUTH_TOKEN",
+            )
+        })?;
         Ok(Self { client, remote, resources, program, at_once })
     }
 

@@ -44,9 +44,11 @@ fn gradients_match_finite_differences() {
     for model in models {
         let decoder = Decoder::open(&Model::open(scruple::repo::read_files(&model).unwrap()).unwrap()).unwrap();
         let slabs = decoder.embed(&[9, 4].map(|len| Request { tokens: (0..len).collect(), keep: 0..0 })).unwrap();
-        let [states, direction, weights] = ["states", "direction", "weights"].map(|label| noise(0, label, slabs[0].values().len(), 1.0));
+        let [states, direction, weights] =
+            ["states", "direction", "weights"].map(|label| noise(0, label, slabs[0].values().len(), 1.0));
         for half in decoder.halves() {
-            let (sublayer, slab) = (decoder.load(half, &slabs, true).unwrap(), |values| slabs[0].with_values(values).unwrap());
+            let (sublayer, slab) =
+                (decoder.load(half, &slabs, true).unwrap(), |values| slabs[0].with_values(values).unwrap());
             let loss = |step: f32| {
                 let moved = slab(states.iter().zip(&direction).map(|(state, by)| state + step * by).collect());
                 sublayer.forward(&moved).unwrap();
@@ -58,7 +60,11 @@ fn gradients_match_finite_differences() {
             let through: Vec<_> = gradient.values().iter().zip(&weights).map(|(all, direct)| all - direct).collect();
             let expected = (loss(STEP) - loss(-STEP)) / f64::from(2.0 * STEP) - dot(&weights, &direction);
             let (found, scale) = (dot(&through, &direction), dot(&through, &through).sqrt());
-            assert!((found - expected).abs() < 0.01 * scale, "{model:?}, layer {}: {found}, not {expected}", half.layer);
+            assert!(
+                (found - expected).abs() < 0.01 * scale,
+                "{model:?}, layer {}: {found}, not {expected}",
+                half.layer
+            );
         }
     }
 }

@@ -99,7 +99,10 @@ fn a_folder_of_old_results_is_matched_to_builds() {
         json!({ "serve_model": "/gone/renamed.gguf", "serve_sha256": hash, "sample": { "temperature": 1.0 } });
     repo.write("../old/humaneval_hashed.meta.json", sidecar.to_string());
     let logged = |model, rate| format!("2026-01-01 12:00:00 serving /models/{model}\n{{'pass@1': {rate}}}\n");
-    repo.write("../old/runs.log", logged("MiMo-b.gguf", 0.75) + &logged("MiMo-base.gguf", 0.6) + &logged("OxCoder.gguf", 0.1));
+    repo.write(
+        "../old/runs.log",
+        logged("MiMo-b.gguf", 0.75) + &logged("MiMo-base.gguf", 0.6) + &logged("OxCoder.gguf", 0.1),
+    );
     repo.write(
         "../old/ppl.log",
         "loaded /models/Gone.gguf\n[1]4.0000,[2]8.0000,\nFinal estimate: PPL = 8.0000 +/- 0.1\n",

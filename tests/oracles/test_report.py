@@ -62,8 +62,8 @@ def test_the_page_draws_offline_and_keeps_markup_as_text(report, scheme, tmp_pat
 
 
 def test_a_model_card_names_its_base_recipe_and_columns(repo):
-    repo.scruple("quantize chat --type Q8_0 -o card.gguf --no-checkout")
+    repo.scruple("quantize chat --type Q5_0 -o card.gguf --no-checkout")
     repo.scruple("eval card.gguf --battery text --chunks 1")
     card = ModelCard(repo.scruple("show card.gguf --card")["text"])
     assert card.data.base_model == ["HuggingFaceTB/SmolLM2-135M-Instruct"]
-    assert all(words in card.text for words in ("| PPL |", "| KLD |", "| Tasks | not measured", "Q8_0"))
+    assert all(words in card.text for words in ("| PPL |", "| KLD |", "| Tasks | not measured", "Q5_0"))

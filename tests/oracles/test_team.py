@@ -106,10 +106,11 @@ def test_a_sweep_on_ray_survives_a_dead_worker_and_equals_a_local_one(repo, serv
     shutil.copytree(local.root, local.root.with_name("driver"))
     driver = Repo(local.root.with_name("driver"), services.enter(local.root.with_name("driver")))
 
-    node = [RAY, "start", "--block", "--node-ip-address=127.0.0.1", "--object-store-memory=100000000", "--num-cpus=1"]
-    services.start("ray.log", [*node, "--head", "--disable-usage-stats", "--dashboard-agent-listen-port=52365"])
-    services.ask(["curl", "--fail", f"{RAY_URL}/api/version"])
-    services.start("ray.log", [*node, "--address=127.0.0.1:6379", "--dashboard-agent-listen-port=52366"])
+    node = [RAY, "start", "--block", "--object-store-memory=100000000", "--num-cpus=1"]
+    services.start("ray.log", [*node, "--node-ip-address=127.0.0.2", "--head", "--disable-usage-stats"])
+    services.ask(["curl", "--fail", "--oauth2-bearer", SETTINGS["RAY_AUTH_TOKEN"], f"{RAY_URL}/api/version"])
+    joining = ["--node-ip-address=127.0.0.3", "--address=127.0.0.2:6379", "--dashboard-agent-listen-port=52366"]
+    services.start("ray.log", [*node, *joining])
     expected = local.scruple("sweep plan.yml")
     services.ask(["sh", "-c", "[ $(pgrep -c -x raylet) = 2 ]"])
 
@@ -117,8 +118,10 @@ def test_a_sweep_on_ray_survives_a_dead_worker_and_equals_a_local_one(repo, serv
         sweep = pool.submit(
             driver.run, SCRUPLE, "sweep", "plan.yml", "--json", "--ray", RAY_URL, "--worker-program", SCRUPLE
         )
-        # Once both nodes have a job, the second node goes, with its job.
-        services.ask(["sh", "-c", f"[ $(pgrep -c -f '^{SCRUPLE} job') = 2 ] && pkill -KILL -n -x raylet"], pause=0.01)
+        # Jobs are held until both nodes have one. Then the second node goes, and the jobs with it.
+        jobs = f"-f '^{SCRUPLE} job'"
+        ending = f"pkill -KILL -n -x raylet && pkill -KILL {jobs}"
+        services.ask(["sh", "-c", f"[ $(pkill -STOP -c {jobs}) = 2 ] && {ending}"], pause=0.01)
         done = sweep.result()
     assert "submitted again" in done.stderr
     found = json.loads(done.stdout)

@@ -1,5 +1,6 @@
 "use strict";
 const { nodes, tables, diff } = JSON.parse(document.getElementById("data").textContent);
+const VERDICTS = { a_better: "A is better", b_better: "B is better" };
 const SVG = new Set(["svg", "g", "rect", "path", "text", "line", "circle", "title"]);
 
 // Strings become text nodes, so nothing from the data is ever parsed as markup.
@@ -60,7 +61,7 @@ function lineage() {
       edges.push(make("path", { class: "edge", d: `M${fromX} ${fromY}C${x - 20} ${fromY} ${x - 26} ${toY} ${x} ${toY}` }));
       marks[at].push(edges.at(-1));
     }
-    const label = node.duel ? node.duel.verdict.replace("_", " ") : clipped(node.name, 27);
+    const label = node.duel ? VERDICTS[node.duel.verdict] ?? node.duel.verdict : clipped(node.name, 24);
     const box = make(
       "g",
       { class: ["FAIL", "QUARANTINE"].includes(node.status) ? "node bad" : "node", transform: `translate(${x} ${y})` },
