@@ -45,7 +45,8 @@ def measure(folder: Path, tool: str) -> list[tuple[Cost, int]]:
         pushed = transfer(services, source, [SCRUPLE if tool == "scruple" else DVC, "push"])
         run(folder, ["git", "clone", "-q", source, copy])
         pulled = transfer(services, copy, [SCRUPLE, "checkout"] if tool == "scruple" else [DVC, "pull"])
-    run(folder, *(["diff", "-r", copy / name, folder / "DVC" / name] for name in MODELS))
+    for name in MODELS:
+        run(folder, ["diff", "-r", copy / name, folder / "DVC" / name])
     shutil.rmtree(copy)
     return [pushed, pulled]
 

@@ -65,7 +65,7 @@ pub fn run(command: Command, global: &Global) -> Result<Output> {
         Command::Man { dir } => {
             let folder = global.folder.join(&dir);
             std::fs::create_dir_all(&folder)
-                .and_then(|()| clap_mangen::generate_to(args::Cli::command(), &folder))
+                .and_then(|()| clap_mangen::generate_to(args::Cli::command().propagate_version(true), &folder))
                 .cannot("write in", &dir)?;
             Output::of(&Written { files: vec![dir] })
         }

@@ -378,6 +378,14 @@ impl Judge {
                 Output::of(&workflow::waive(repo, &reference, &message, record.recording())?)
             }
             Self::Report { output, diff, no_completions } => {
+                if !["html", "htm"]
+                    .iter()
+                    .any(|extension| crate::text::has_extension(&output.to_string_lossy(), extension))
+                {
+                    return Err(
+                        Error::input(format!("{} is not the name of a page", output.display())).hint("end it in .html")
+                    );
+                }
                 let page = report::html(&workflow::overview(repo, diff.first().zip(diff.get(1)), !no_completions)?);
                 durable::write(&repo.locate(&output), page.as_bytes())?;
                 Output::of(&report::Written { files: vec![output] })

@@ -158,7 +158,7 @@ impl Quantize {
         }
         let deliveries =
             self.output.iter().map(|output| self.build.delivery(repo, output)).collect::<Result<Vec<_>>>()?;
-        self.verify.iter().try_for_each(|battery| workflow::find_battery(repo, battery).map(drop))?;
+        self.verify.iter().try_for_each(|battery| workflow::battery_kind(repo, battery).map(drop))?;
         let (mut builds, mut options) = (Vec::new(), EvalOptions::default());
         options.run.access.gpu_layers = self.ngl;
         for built in workflow::quantize(repo, &sources, request, &deliveries)? {

@@ -18,12 +18,15 @@ pub enum Share {
         #[command(subcommand)]
         change: Option<RemoteChange>,
     },
-    /// Send a remote the weights that it lacks. Run it before `git push`, or install the hooks
+    /// Send a remote the committed weights of this branch that it lacks. Run it before `git push`, or install the hooks
     #[command(after_help = "Example:\n  scruple push")]
     Push {
         /// [default: origin, or the only one]
         #[arg(long, value_name = "NAME")]
         remote: Option<String>,
+        /// Those of every branch
+        #[arg(long)]
+        all: bool,
         /// Check the whole remote first, and replace what is damaged
         #[arg(long)]
         repair: bool,
@@ -37,6 +40,9 @@ pub enum Share {
         /// [default: origin, or the only one]
         #[arg(long, value_name = "NAME")]
         remote: Option<String>,
+        /// Check the whole store first, and replace what is damaged
+        #[arg(long)]
+        repair: bool,
     },
     /// Install git hooks that guard records, gate pushes and send weights
     #[command(subcommand, after_help = "Example:\n  scruple hooks install")]
@@ -102,7 +108,7 @@ fn pre_push(repo: &mut Repo, git_remote: &str) -> Result<Output> {
             repo.progress.note("git sends records alone; `scruple remote add` gives the weights a place too");
         } else {
             let remote = repo.remote(remotes.contains_key(git_remote).then_some(git_remote))?;
-            heads.iter().try_for_each(|head| repo.push(&remote, Some(head), false).map(drop))?;
+            repo.push(&remote, &heads, false)?;
         }
     }
     gates.retain(|gate| gate.blocked || !gate.changes.is_empty());
@@ -129,8 +135,13 @@ impl Share {
                 None,
                 &record.recording().with_message(format!("Remove the remote {name}")),
             )?),
-            Self::Push { remote, repair } => Output::of(&repo.push(&repo.remote(remote.as_deref())?, None, repair)?),
-            Self::Pull { references, remote } => Output::of(&repo.pull(&repo.remote(remote.as_deref())?, &references)?),
+            Self::Push { remote, all, repair } => {
+                let revisions = [vec!["HEAD".into()], if all { repo.branches()? } else { Vec::new() }].concat();
+                Output::of(&repo.push(&repo.remote(remote.as_deref())?, &revisions, repair)?)
+            }
+            Self::Pull { references, remote, repair } => {
+                Output::of(&repo.pull(&repo.remote(remote.as_deref())?, &references, repair)?)
+            }
             Self::Hooks(HookCommand::Install) => Output::of(&Hooks { hooks: repo.install_hooks()? }),
             Self::Hooks(HookCommand::Run { hook: Hook::PreCommit, .. }) => {
                 repo.require_sound_index().and_then(|()| nothing())

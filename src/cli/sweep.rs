@@ -51,13 +51,9 @@ fn execute(repo: &mut Repo, arguments: &[String]) -> Result<Value> {
 impl Sweep {
     pub fn run(self, repo: &mut Repo) -> Result<Output> {
         let plan = Plan::read(repo, &self.plan)?;
-        // A slip in the last section must not surface only after hours of building.
         let jobs = plan.all_jobs();
-        let outputs: std::collections::HashSet<_> = jobs.iter().filter_map(|job| job.output.as_ref()).collect();
         jobs.iter().try_for_each(|job| parse(&job.arguments).map(drop))?;
-        let given: std::collections::BTreeSet<_> =
-            jobs.iter().flat_map(|job| &job.inputs).filter(|input| !outputs.contains(input)).collect();
-        given.into_iter().try_for_each(|typed| repo.stored(typed).map(drop))?;
+        plan.check(repo)?;
         if self.dry_run {
             return Output::of(&Text { text: jobs.iter().map(|job| job.line() + "\n").collect() });
         }

@@ -83,8 +83,10 @@ fn header_bytes(source: &Source) -> u64 {
 fn require_room(source: &Source, size: u64, budget: u64, queue: Option<&Queue>) -> Result<()> {
     let lower = match queue {
         _ if size <= budget => return Ok(()),
-        Some(queue) if queue.allow_q3_or_lower || queue.squeeze => "",
-        _ => ", or lower the floors with --allow-q3-or-lower and an imatrix",
+        Some(queue) if !queue.allow_q3_or_lower && !queue.squeeze => {
+            ", or lower the floors with --allow-q3-or-lower and an imatrix"
+        }
+        _ => "",
     };
     Err(refuse(source, format!("{budget} bytes is under its floors; the smallest size that works is {size}B"))
         .hint(format!("ask for --size {} or more{lower}", size.div_ceil(1 << 20))))

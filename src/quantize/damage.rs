@@ -37,6 +37,11 @@ impl Teacher {
                 Error::input(format!("damage cannot be measured at {dtype}")).hint("choose K, IQ4 or legacy types")
             );
         }
+        let ([base, lower], bytes) = (types, |dtype: Dtype| dtype.bytes_for(256));
+        if bytes(lower) >= bytes(base) {
+            return Err(Error::input(format!("{lower} is not smaller than {base}"))
+                .hint("give --drop a smaller type than --base"));
+        }
         let rounding = is_calibrated.then_some(Rounding { effort: Default::default(), rescales: false });
         let inputs = Inputs::open(files, Weighting { imatrix_method: Combine::Max, rounding }, f64::INFINITY)?;
         let is_lowered = |Tensor { info, .. }: &Tensor| {

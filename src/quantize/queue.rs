@@ -153,7 +153,7 @@ impl Queue {
         let info = &group.members[0].1.info;
         let is_relieved = |label: &Label| {
             label.damage.is_some_and(|damage| damage < self.relief_thr)
-                && (label.unit == group.tag()
+                && (label.unit.split('+').any(|part| group.tag().split('+').any(|own| own == part))
                     || group.names().any(|name| label.tensors.iter().any(|other| other == name)))
         };
         let ceiling = match self.max_tier {

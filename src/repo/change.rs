@@ -66,6 +66,7 @@ impl Repo {
             true => tips.into_iter().cloned().collect(),
             false => self.records()?.ancestry(tips).into_iter().cloned().collect(),
         };
+        self.records.iter_mut().for_each(|known| known.extend(lineage.iter().cloned()));
         self.store.publish()?;
         let lock = self.lock()?;
         self.exclude(change.sidecars.iter().map(|(path, _)| path))?;

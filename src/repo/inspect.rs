@@ -14,6 +14,8 @@ use crate::store::Usage;
 
 #[derive(Debug, Serialize)]
 pub struct Fsck {
+    /// The one that was checked in place of the store.
+    pub remote: Option<String>,
     pub records: usize,
     pub blocks: usize,
     pub bytes: u64,
@@ -21,7 +23,7 @@ pub struct Fsck {
     pub problems: Vec<String>,
     /// The artifacts that cannot be read because of it.
     pub affected: Vec<String>,
-    /// Artifacts whose bytes this clone has never had, which is no damage.
+    /// Artifacts whose bytes it has never had, which is no damage.
     pub absent: Vec<String>,
     /// Artifacts whose bytes were released and freed.
     pub forgotten: Vec<String>,
@@ -108,6 +110,7 @@ impl Repo {
         }
         [&mut problems, &mut affected, &mut absent, &mut forgotten].into_iter().for_each(|list| list.sort());
         Ok(Fsck {
+            remote: None,
             records: records.iter().count(),
             blocks: damage.blocks_read,
             bytes: damage.bytes_read,

@@ -6,71 +6,122 @@ use serde::Deserialize;
 
 use super::git::{Git, fields};
 use super::{Added, Commit, Repo, RepoPath};
-use crate::record::{Sha256, is_safe_path};
+use crate::record::{Artifact, Sha256, is_safe_path};
 use crate::store::durable;
 use crate::{Error, IoContext, Result};
+
+const FETCH: &str = "`git lfs fetch --all` or `dvc fetch --all-commits` there gets them";
 
 /// One file of one version.
 enum Content {
     Bytes(Vec<u8>),
-    /// A file in the other tool's cache, with its SHA-256 if that is known.
-    Cached(PathBuf, Option<Sha256>),
+    /// A file on disk, with its SHA-256 if that is known.
+    Linked(PathBuf, Option<Sha256>),
+}
+
+/// By their paths within the model.
+type Contents = Vec<(String, Content)>;
+
+struct Version {
+    commit: String,
+    message: String,
+    /// Where the model was then.
+    path: String,
 }
 
 /// A path in another git repository.
 struct Tracked {
     git: Git,
     path: String,
-    is_dvc: bool,
-    /// git-lfs's objects, or DVC's cache.
-    cache: PathBuf,
+    lfs_objects: PathBuf,
+    dvc_cache: Option<PathBuf>,
+}
+
+fn pathspecs(path: &str) -> [String; 2] {
+    if path.is_empty() {
+        [".".into(), ".".into()]
+    } else {
+        ["", ".dvc"].map(|suffix| format!(":(literal){path}{suffix}"))
+    }
+}
+
+fn is_lfs_pointer(bytes: &[u8]) -> bool {
+    crate::text::refuse_lfs_pointer(bytes, bytes.len() as u64, "").is_err()
 }
 
 impl Tracked {
     fn find(source: &Path) -> Result<Option<Self>> {
         let Some(folder) = source.ancestors().find(|folder| folder.is_dir()) else { return Ok(None) };
-        let Some(found) =
-            Git::at(folder).ask(&["rev-parse", "--path-format=absolute", "--show-toplevel", "--git-common-dir"])?
-        else {
-            return Ok(None);
-        };
-        let Some((root, common)) = found.split_once('\n').map(|(root, common)| (Path::new(root), Path::new(common)))
-        else {
-            return Ok(None);
-        };
+        let found =
+            Git::at(folder).ask(&["rev-parse", "--path-format=absolute", "--show-toplevel", "--git-common-dir"])?;
+        let Some((root, common)) = found.as_ref().and_then(|found| found.split_once('\n')) else { return Ok(None) };
         let real =
             folder.canonicalize().cannot("open", folder)?.join(source.strip_prefix(folder).expect("it is an ancestor"));
-        let (git, Ok(path)) = (Git::at(root), real.strip_prefix(root)) else { return Ok(None) };
+        let (git, Ok(path)) = (Git::at(Path::new(root)), real.strip_prefix(root)) else { return Ok(None) };
         let path = path.to_string_lossy().trim_end_matches('/').to_owned();
-        if git.ask(&["cat-file", "-e", &format!("HEAD:{path}.dvc")])?.is_some() {
-            let setting = |file: &str| {
+        let [own, beside] = pathspecs(&path);
+        let pointer = "^(version https://git-lfs.github.com/spec/|outs:)";
+        let pointers = git.ask(&["grep", "-l", "-E", pointer, "HEAD", "--", &own, &beside])?;
+        let cache_of = |project: PathBuf| {
+            let setting = |file| {
                 Some(
-                    ini::Ini::load_from_file_noescape(root.join(".dvc").join(file))
+                    ini::Ini::load_from_file_noescape(project.join(file))
                         .ok()?
                         .get_from(Some("cache"), "dir")?
                         .to_owned(),
                 )
             };
-            let cache =
-                root.join(".dvc").join(setting("config.local").or_else(|| setting("config")).unwrap_or("cache".into()));
-            return Ok(Some(Self { git, path, is_dvc: true, cache }));
-        }
-        let pointers = git.ask(&[
-            "grep",
-            "-l",
-            "^version https://git-lfs.github.com/spec/",
-            "HEAD",
+            project.join(setting("config.local").or_else(|| setting("config")).unwrap_or("cache".into()))
+        };
+        let dvc_cache =
+            real.ancestors().map(|folder| folder.join(".dvc")).find(|project| project.is_dir()).map(cache_of);
+        Ok(pointers.map(|_| Self { git, path, lfs_objects: Path::new(common).join("lfs/objects"), dvc_cache }))
+    }
+
+    /// Oldest first, through any renames.
+    fn versions(&self, path: &str, until: &str) -> Result<Vec<Version>> {
+        let format = "--format=%H%x00%s%n%nFirst committed by %an on %aI, as %H.";
+        let [own, beside] = pathspecs(path);
+        let log = self.git.run(&[
+            "log",
+            "-z",
+            "--first-parent",
+            "--reverse",
+            "--no-show-signature",
+            format,
+            until,
             "--",
-            &format!(":(literal){path}"),
+            &own,
+            &beside,
         ])?;
-        Ok(pointers.map(|_| Self { git, path, is_dvc: false, cache: common.join("lfs/objects") }))
+        let version = |[commit, message]: &[&str; 2]| Version {
+            commit: (*commit).into(),
+            message: (*message).into(),
+            path: path.into(),
+        };
+        let versions: Vec<_> = fields(&log).collect::<Vec<_>>().as_chunks().0.iter().map(version).collect();
+        let Some(first) = versions.first().map(|first| &first.commit) else { return Ok(versions) };
+        let renames = self.git.run(&[
+            "diff-tree",
+            "-r",
+            "-z",
+            "-M",
+            "--name-status",
+            "--diff-filter=R",
+            "--no-commit-id",
+            first,
+        ])?;
+        let renames: Vec<_> = fields(&renames).collect();
+        let former = renames.as_chunks().0.iter().find_map(|[_, from, to]| {
+            from.strip_suffix(
+                to.strip_prefix(path).filter(|rest| rest.is_empty() || rest.starts_with('/') || *rest == ".dvc")?,
+            )
+        });
+        let earlier = former.map_or(Ok(Vec::new()), |former| self.versions(former, &format!("{first}^")))?;
+        Ok(earlier.into_iter().chain(versions).collect())
     }
 
-    fn pathspec(&self) -> String {
-        format!(":(literal){}{}", self.path, if self.is_dvc { ".dvc" } else { "" })
-    }
-
-    fn dvc_files(&self, pointer: &[u8]) -> Option<Vec<(String, Content)>> {
+    fn dvc_files(&self, place: &str, pointer: &[u8]) -> Option<Contents> {
         #[derive(Deserialize)]
         struct Entry {
             md5: String,
@@ -81,12 +132,13 @@ impl Tracked {
         struct Pointer {
             outs: Vec<Entry>,
         }
+        let cache = self.dvc_cache.as_ref()?;
         let object = |md5: &str| {
             let (first, rest) = md5
                 .split_at_checked(2)
                 .filter(|_| md5.trim_end_matches(".dir").bytes().all(|byte| byte.is_ascii_hexdigit()))?;
             ["files/md5", ""]
-                .map(|layout| self.cache.join(layout).join(first).join(rest))
+                .map(|layout| cache.join(layout).join(first).join(rest))
                 .into_iter()
                 .find(|path| path.is_file())
         };
@@ -96,44 +148,98 @@ impl Tracked {
         } else {
             vec![out]
         };
-        entries.into_iter().map(|entry| Some((entry.relpath, Content::Cached(object(&entry.md5)?, None)))).collect()
+        let file = |Entry { md5, relpath }| {
+            Some((format!("{place}/{relpath}").trim_matches('/').into(), Content::Linked(object(&md5)?, None)))
+        };
+        entries.into_iter().map(file).collect()
     }
 
-    fn lfs_file(&self, bytes: Vec<u8>) -> Option<Content> {
-        if crate::text::refuse_lfs_pointer(&bytes, bytes.len() as u64, "").is_ok() {
-            return Some(Content::Bytes(bytes));
-        }
+    fn lfs_file(&self, pointer: &[u8]) -> Option<Content> {
         let hash = Sha256::parse(
-            std::str::from_utf8(&bytes).ok()?.lines().find_map(|line| line.strip_prefix("oid sha256:"))?,
+            std::str::from_utf8(pointer).ok()?.lines().find_map(|line| line.strip_prefix("oid sha256:"))?,
         )?;
         let name = hash.to_string();
-        Some(self.cache.join(&name[..2]).join(&name[2..4]).join(&name))
-            .filter(|path| path.is_file())
-            .map(|path| Content::Cached(path, Some(hash)))
+        let object = self.lfs_objects.join(&name[..2]).join(&name[2..4]).join(&name);
+        object.is_file().then_some(Content::Linked(object, Some(hash)))
     }
 
-    /// The files at a commit, by their paths within the model. `None` if the cache lacks any.
-    fn files_at(&self, commit: &str) -> Result<Option<Vec<(String, Content)>>> {
-        let listing = self.git.run(&["ls-tree", "-r", "-z", commit, "--", &self.pathspec()])?;
+    fn is_bookkeeping(&self, inner: &str) -> bool {
+        let is_of_dvc = |part: &str| part.ends_with(".dvc") || [".gitignore", ".dvcignore"].contains(&part);
+        inner.split('/').any(|part| part == ".git" || self.dvc_cache.is_some() && is_of_dvc(part))
+    }
+
+    /// `None` if a cache lacks any file.
+    fn files_at(&self, Version { commit, path, .. }: &Version) -> Result<Option<Contents>> {
+        let [own, beside] = pathspecs(path);
+        let listing = self.git.run(&["ls-tree", "-r", "-z", commit, "--", &own, &beside])?;
         let entries = fields(&listing).filter(|line| line.starts_with("100")).filter_map(|line| line.split_once('\t'));
         let (ids, paths): (Vec<_>, Vec<_>) =
             entries.map(|(about, path)| (about.rsplit(' ').next().unwrap_or_default(), path)).unzip();
-        let blobs = self.git.blobs(&ids)?;
-        let inner = |path: &str| path[self.path.len()..].trim_start_matches('/').to_owned();
-        let files = match self.is_dvc {
-            true => blobs.first().and_then(|pointer| self.dvc_files(pointer)),
-            false => {
-                paths.into_iter().zip(blobs).map(|(path, bytes)| Some((inner(path), self.lfs_file(bytes)?))).collect()
+        let files_of = |(file, bytes): (&str, Vec<u8>)| {
+            let inner = file[path.len()..].trim_start_matches('/');
+            match inner.strip_suffix(".dvc") {
+                Some(place) => self.dvc_files(place, &bytes),
+                None if self.is_bookkeeping(inner) => Some(Vec::new()),
+                None if is_lfs_pointer(&bytes) => Some(vec![(inner.into(), self.lfs_file(&bytes)?)]),
+                None => Some(vec![(inner.into(), Content::Bytes(bytes))]),
             }
         };
-        Ok(files
-            .filter(|files| !files.is_empty() && files.iter().all(|(path, _)| path.is_empty() || is_safe_path(path))))
+        let files: Option<Vec<_>> = paths.into_iter().zip(self.git.blobs(&ids)?).map(files_of).collect();
+        let is_sound =
+            |files: &Contents| !files.is_empty() && files.iter().all(|(path, _)| path.is_empty() || is_safe_path(path));
+        Ok(files.map(|files| files.into_iter().flatten().collect()).filter(is_sound))
+    }
+
+    /// `None` if a pointer still stands for any file.
+    fn files_on_disk(&self, source: &Path) -> Option<Contents> {
+        let inner = |path: &Path| path.strip_prefix(source).unwrap_or(path).to_string_lossy().into_owned();
+        let mut files = Vec::new();
+        for entry in walkdir::WalkDir::new(source)
+            .follow_links(true)
+            .into_iter()
+            .filter_entry(|entry| entry.file_name() != ".git")
+        {
+            let path = entry.ok()?.into_path();
+            let is_small = path.metadata().is_ok_and(|file| file.len() < 1024);
+            let is_unfetched =
+                path.extension().is_some_and(|extension| extension == "dvc") && !path.with_extension("").exists();
+            if is_unfetched || is_small && std::fs::read(&path).is_ok_and(|bytes| is_lfs_pointer(&bytes)) {
+                return None;
+            }
+            if path.is_file() && !self.is_bookkeeping(&inner(&path)) {
+                files.push((inner(&path), Content::Linked(path, None)));
+            }
+        }
+        Some(files).filter(|files| !files.is_empty())
     }
 }
 
+fn lay_out(files: &Contents, folder: &Path) -> Result<()> {
+    files.iter().try_for_each(|(inner, content)| {
+        let file = super::copy::file_at(folder, inner);
+        durable::create_folder(file.parent().unwrap_or(folder))?;
+        match content {
+            Content::Bytes(bytes) => std::fs::write(&file, bytes),
+            Content::Linked(object, _) => std::os::unix::fs::symlink(object, &file),
+        }
+        .cannot("write", &file)
+    })
+}
+
+fn require_hashes(files: &Contents, artifact: &Artifact) -> Result<()> {
+    files.iter().try_for_each(|(inner, content)| match content {
+        Content::Linked(object, Some(hash))
+            if artifact.files.iter().any(|file| file.path == *inner && file.sha256 != *hash) =>
+        {
+            Err(Error::damage(format!("{} does not match its hash", object.display())).hint("run `git lfs fsck` there"))
+        }
+        _ => Ok(()),
+    })
+}
+
 impl Repo {
-    /// Commits each version in turn, oldest first, as the child of the one before. Returns the last,
-    /// or `None` if neither tool tracks `source` or none of its versions is in the cache.
+    /// Commits each version that is not here yet as the child of the one before, and last of all what
+    /// is on disk. Returns the newest, or `None` if neither tool tracks `source`.
     pub fn import_history(
         &mut self,
         source: &str,
@@ -146,63 +252,48 @@ impl Repo {
             return Ok(None);
         }
         let Some(tracked) = Tracked::find(&located)? else { return Ok(None) };
-        let log = tracked.git.run(&[
-            "log",
-            "-z",
-            "--first-parent",
-            "--reverse",
-            "--no-show-signature",
-            "--format=%H%x00%s%n%nFirst committed by %an on %aI, as %h.",
-            "--",
-            &tracked.pathspec(),
-        ])?;
-        let (log, mut parents, mut last) = (fields(&log).collect::<Vec<_>>(), parents.to_vec(), None);
-        for [original, message] in log.as_chunks().0 {
-            let Some(files) = tracked.files_at(original)? else {
-                let fetch = if tracked.is_dvc { "dvc fetch --all-commits" } else { "git lfs fetch --all" };
-                self.progress.warn(&format!(
-                    "the version in {} is left out, because its clone lacks some files; `{fetch}` there gets them",
-                    &original[..8]
-                ));
-                continue;
-            };
-            let scratch = self.scratch()?;
-            let version = scratch.path().join(located.file_name().unwrap_or("model".as_ref()));
-            for (inner, content) in &files {
-                let file = super::copy::file_at(&version, inner);
-                durable::create_folder(file.parent().unwrap_or(&version))?;
-                match content {
-                    Content::Bytes(bytes) => std::fs::write(&file, bytes),
-                    Content::Cached(object, _) => std::os::unix::fs::symlink(object, &file),
-                }
-                .cannot("write", &file)?;
-            }
-            let require_sound = |artifact: &crate::record::Artifact| {
-                let is_wrong = |(inner, content): &&(String, Content)| matches!(content, Content::Cached(_, Some(hash)) if artifact.files.iter().any(|file| file.path == *inner && file.sha256 != *hash));
-                files.iter().find(is_wrong).map_or(Ok(()), |(inner, _)| {
-                    Err(Error::damage(format!(
-                        "git-lfs's object for {source}/{inner} in {} does not match its hash",
-                        &original[..8]
-                    ))
-                    .hint("run `git lfs fsck` there"))
-                })
-            };
-            let commit = if let Commit::No = commit { Commit::No } else { Commit::Own((*message).into()) };
-            let (added, commit) =
-                self.import_checked(&version.to_string_lossy(), path, &parents, &commit, false, require_sound)?;
-            (parents, last) = (vec![self.tracked(path)?.record.id().to_string()], Some((added, commit)));
+        let (mut versions, on_disk) = (tracked.versions(&tracked.path, "HEAD")?, tracked.files_on_disk(&located));
+        if on_disk.is_none() && versions.last().map(|newest| tracked.files_at(newest)).transpose()?.flatten().is_none()
+        {
+            return Err(Error::input(format!(
+                "the newest version of {source} is neither on disk nor in its clone's cache"
+            ))
+            .hint(FETCH));
         }
-        // Edits that were never committed there are the newest version.
-        let is_edited = tracked.is_dvc
-            || tracked
-                .git
-                .ask(&["diff", "--name-only", "HEAD", "--", &tracked.pathspec()])?
-                .is_some_and(|names| !names.is_empty());
-        if let Some((added, _)) = last.as_ref().filter(|_| is_edited && located.exists()) {
-            let copy = self.outside(source)?.copy;
-            if self.with_cache(|cache| self.examine(copy, cache))?.id() != Some(added.id) {
-                last = Some(self.import(source, path, &parents, commit, false)?);
+        let earlier =
+            self.git.ask(&["log", "--format=%b", "--", &format!(":(literal){}", path.sidecar())])?.unwrap_or_default();
+        let done = versions
+            .iter()
+            .rposition(|version| earlier.contains(&version.commit))
+            .filter(|_| self.tracked(path).is_ok());
+        let mut steps = Vec::new();
+        for version in versions.drain(done.map_or(0, |last| last + 1)..) {
+            match (tracked.files_at(&version)?, commit) {
+                (None, _) => self.progress.warn(&format!(
+                    "the version in {} is left out, because its clone lacks some files; {FETCH}",
+                    &version.commit[..8]
+                )),
+                (Some(files), Commit::No) => steps.push((files, Commit::No, false)),
+                (Some(files), _) => steps.push((files, Commit::Own(version.message), false)),
             }
+        }
+        let held = |stored: super::Stored| (Added::new(path, stored.artifact(), false), None);
+        let mut last = done.map(|_| self.tracked(path)).transpose()?.map(held);
+        for (files, commit, may_repeat) in steps.into_iter().chain(on_disk.map(|files| (files, commit.clone(), true))) {
+            let scratch = self.scratch()?;
+            let folder = scratch.path().join(located.file_name().unwrap_or("model".as_ref()));
+            lay_out(&files, &folder)?;
+            let (folder, mut parents) = (folder.to_string_lossy(), parents.to_vec());
+            if let Some((added, _)) = &last {
+                let copy = self.outside(&folder)?.copy;
+                if may_repeat && self.with_cache(|cache| self.examine(copy, cache))?.id() == Some(added.id) {
+                    break;
+                }
+                parents = vec![self.tracked(path)?.record.id().to_string()];
+            }
+            last = Some(self.import_checked(&folder, path, &parents, &commit, false, |artifact| {
+                require_hashes(&files, artifact)
+            })?);
         }
         Ok(last)
     }

@@ -123,21 +123,29 @@ impl Repo {
         artifacts.iter().map(|artifact| names.of(artifact.id)).collect()
     }
 
-    /// Sends every artifact that the work tree's records, or a revision's, name. It fails, after
+    /// Sends every artifact that these revisions' records name, unless it is forgotten. It fails, after
     /// sending the rest, if one that is at a path is neither here nor there.
-    pub fn push(&mut self, remote: &Remote, revision: Option<&str>, repairs: bool) -> Result<Transferred> {
-        let (records, sidecars) = match revision {
-            Some(revision) => self.snapshot(revision).map(|snapshot| (snapshot.records, snapshot.sidecars))?,
-            None => (self.records()?.clone(), self.sidecars()?),
-        };
+    pub fn push(&mut self, remote: &Remote, revisions: &[String], repairs: bool) -> Result<Transferred> {
+        let snapshots = revisions.iter().map(|revision| self.snapshot(revision)).collect::<Result<Vec<_>>>()?;
+        let (sidecars, at_paths) =
+            (self.sidecars()?, || snapshots.iter().flat_map(|snapshot| snapshot.sidecars.values()));
         let (mut here, mut elsewhere) = (Vec::new(), Vec::new());
-        for artifact in distinct(sidecars.values().chain(records.iter())) {
-            if self.store.has(artifact)? { here.push(artifact) } else { elsewhere.push(artifact) }
+        for artifact in distinct(at_paths().chain(snapshots.iter().flat_map(|snapshot| snapshot.records.iter()))) {
+            if !self.store.is_forgotten(artifact.id) && self.store.has(artifact)? {
+                here.push(artifact)
+            } else {
+                elsewhere.push(artifact)
+            }
         }
         let checked = repairs.then(|| self.store.check_remote(remote, &elsewhere)).transpose()?;
         let moved = self.store.push(remote, &here, checked.as_ref().map(|(damage, _)| damage))?;
         let (complete, current): (_, HashSet<_>) =
-            (remote.complete_artifacts()?, sidecars.values().map(|record| record.about()).collect());
+            (remote.complete_artifacts()?, at_paths().map(|record| record.about()).collect());
+        for (path, _) in
+            sidecars.iter().filter(|(_, record)| revisions == ["HEAD"] && !current.contains(&record.about()))
+        {
+            self.progress.warn(&format!("{path} is not committed, so it is not sent"));
+        }
         let is_damaged = |artifact: &Artifact| {
             checked.iter().flat_map(|(_, affected)| affected).any(|other| other.id == artifact.id)
         };
@@ -156,12 +164,14 @@ impl Repo {
     }
 
     /// Fetches these artifacts, or else every one that is at a path. No copy is touched.
-    pub fn pull(&mut self, remote: &Remote, typed: &[String]) -> Result<Transferred> {
+    pub fn pull(&mut self, remote: &Remote, typed: &[String], repairs: bool) -> Result<Transferred> {
         let sidecars = self.sidecars()?;
         let named =
             self.expand(typed)?.iter().map(|typed| Ok(self.stored(typed)?.record)).collect::<Result<Vec<_>>>()?;
         let wanted = if typed.is_empty() { distinct(sidecars.values()) } else { distinct(named.iter()) };
+        let mended = if repairs { self.store.refetch_damaged(remote)? } else { Moved::default() };
         let (moved, failed) = self.store.pull(remote, &wanted)?;
+        let moved = Moved { blocks: moved.blocks + mended.blocks, bytes: moved.bytes + mended.bytes };
         if !failed.is_empty() {
             let complete = remote.complete_artifacts()?;
             let (why, hint) = match failed.iter().any(|artifact| complete.contains(&artifact.id)) {
@@ -186,16 +196,16 @@ impl Repo {
         let (records, sidecars, complete) = (self.records()?.clone(), self.sidecars()?, remote.complete_artifacts()?);
         let (damage, unreadable) =
             self.store.check_remote(remote, &distinct(sidecars.values().chain(records.iter())))?;
-        let (affected, absent): (Vec<_>, Vec<_>) =
-            unreadable.into_iter().partition(|artifact| complete.contains(&artifact.id));
+        let is_due = |id| complete.contains(&id) || sidecars.values().any(|record| record.about() == id);
+        let (affected, absent): (Vec<_>, Vec<_>) = unreadable.into_iter().partition(|artifact| is_due(artifact.id));
         let faults = damage
             .faults
             .iter()
             .chain(damage.broken_packs.iter().filter(|_| !affected.is_empty()))
             .map(ToString::to_string);
-        let advice = (!affected.is_empty())
-            .then(|| "the remote lacks sound blocks; `scruple push --repair` in a good clone replaces them".into());
+        let advice = (!affected.is_empty()).then(|| "the remote lacks sound blocks, or was never sent them".into());
         Ok(Fsck {
+            remote: Some(remote.url.clone()),
             records: records.iter().count(),
             blocks: damage.blocks_read,
             bytes: damage.bytes_read,

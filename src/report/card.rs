@@ -74,7 +74,10 @@ pub fn card(Card { lineage, ledger }: &Card) -> String {
             .iter()
             .enumerate()
             .map(|(at, input)| {
-                let name = lineage.iter().find(|summary| summary.record == input.record).and_then(hub_name);
+                let name_of = |summary: &Summary| {
+                    hub_name(summary).or(input.id.starts_with(&input.name).then(|| word(&summary.operation)))
+                };
+                let name = lineage.iter().find(|summary| summary.record == input.record).and_then(name_of);
                 format!("{at}. {} (`{}`)\n", markdown(name.as_deref().unwrap_or(&input.name)), &input.id[..12])
             })
             .collect();

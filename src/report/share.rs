@@ -5,7 +5,7 @@ use serde::Serialize;
 use super::page::{number, size};
 use super::{Conclusion, Page, Report};
 use crate::repo::{Hook, HookState, Remotes, Transferred};
-use crate::sweep::Swept;
+use crate::sweep::{Candidate, Swept};
 use crate::text::count;
 
 impl Report for Remotes {
@@ -21,7 +21,7 @@ impl Report for Transferred {
     fn write(&self, page: &mut Page) {
         let (verb, way, holder) = if self.is_push { ("Sent", "to", "it") } else { ("Fetched", "from", "the store") };
         page.line(format!(
-            "{verb} {} {way} {}; {holder} now has these {}",
+            "{verb} {} {way} {}; {holder} now has the {}",
             size(self.moved.bytes),
             self.remote,
             count(self.artifacts, "artifact")
@@ -56,11 +56,19 @@ impl Report for Hooks {
 
 impl Report for Swept {
     fn write(&self, page: &mut Page) {
-        page.line(format!("Ran {}; {} more were on record already.", count(self.ran, "operation"), self.skipped));
+        page.line(format!("Ran {}, and found {} on record.", count(self.ran, "operation"), self.skipped));
         let rows = self.candidates.iter().map(|it| {
-            [it.path.clone(), it.kld.map_or("-".into(), number), if it.finalist { "finalist" } else { "" }.into()]
+            let remark = it
+                .same_as
+                .as_ref()
+                .map_or(if it.finalist { "finalist" } else { "" }.into(), |path| format!("the same as {path}"));
+            [it.path.clone(), it.status.into(), it.kld.map_or("-".into(), number), remark]
         });
-        page.table(2, ["candidate", ">KLD", ""], rows);
+        page.table(2, ["candidate", "status", ">KLD", ""], rows);
         self.ledger.write(page);
+    }
+
+    fn conclusion(&self) -> Conclusion {
+        if self.candidates.iter().any(Candidate::is_sound) { Conclusion::Done } else { Conclusion::No }
     }
 }

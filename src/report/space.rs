@@ -83,7 +83,11 @@ impl Report for Fsck {
             size(self.bytes)
         ));
         if !self.absent.is_empty() {
-            page.line(format!("This clone has records but no weights for {}", some_of(&self.absent)));
+            page.line(format!(
+                "{} has no weights for {}",
+                self.remote.as_deref().unwrap_or("This clone"),
+                some_of(&self.absent)
+            ));
         }
         if !self.forgotten.is_empty() {
             page.line(format!("Released with `scruple forget`: {}", some_of(&self.forgotten)));
@@ -92,8 +96,10 @@ impl Report for Fsck {
         self.affected.iter().for_each(|name| page.line(format!("Affected: {name}")));
         if self.problems.is_empty() {
             page.line("No damage found");
+        } else if self.remote.is_some() {
+            page.line("`scruple push --repair` in a good clone repairs it.");
         } else if !self.affected.is_empty() {
-            page.line("`scruple add` or `import` of an intact copy repairs each, and all that rest on it.");
+            page.line("`scruple pull --repair`, or `add` or `import` of an intact copy repairs each, and all that rest on it.");
         }
     }
 

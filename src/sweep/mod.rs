@@ -4,11 +4,13 @@ pub mod job;
 pub mod plan;
 pub mod ray;
 
+use std::collections::HashMap;
+
 use serde::Serialize;
 use serde_json::Value;
 
 use crate::Result;
-use crate::record::Outcome;
+use crate::record::{ArtifactId, Outcome};
 use crate::repo::Repo;
 use crate::verdict::evidence;
 use crate::verdict::ledger::Ledger;
@@ -21,9 +23,31 @@ pub type Execute<'a> = &'a dyn Fn(&mut Repo, &[String]) -> Result<Value>;
 #[derive(Debug, Serialize)]
 pub struct Candidate {
     pub path: String,
-    /// Absent if it failed verification or is in quarantine, or if the plan ranks nothing.
+    pub id: Option<ArtifactId>,
+    /// The verification that stands.
+    pub status: &'static str,
+    /// Absent if it is not sound, or if the plan ranks nothing.
     pub kld: Option<f64>,
+    /// An earlier candidate with the same bytes.
+    pub same_as: Option<String>,
     pub finalist: bool,
+}
+
+impl Candidate {
+    fn of(repo: &mut Repo, path: &str, result: &Value) -> Result<Self> {
+        let id = repo.find(path)?.filter(|_| result["discarded"] != true).map(|found| found.record.about());
+        let records = repo.records()?;
+        let status = evidence::standing_name(id.map_or(Some(Outcome::Fail), |id| evidence::standing(records, id)));
+        Ok(Self { path: path.into(), id, status, kld: None, same_as: None, finalist: false })
+    }
+
+    pub fn is_sound(&self) -> bool {
+        ![Outcome::Fail.name(), Outcome::Quarantine.name()].contains(&self.status)
+    }
+}
+
+fn paths(candidates: &[Candidate]) -> Vec<String> {
+    candidates.iter().map(|candidate| candidate.path.clone()).collect()
 }
 
 #[derive(Debug, Serialize)]
@@ -48,36 +72,31 @@ pub fn sweep(repo: &mut Repo, plan: &Plan, cluster: Option<&ray::Cluster>, execu
         (ran, skipped) = (ran + results.len() - reused, skipped + reused);
         Ok(results)
     };
-    let is_sound = |repo: &mut Repo, path: &str, result: &Value| -> Result<bool> {
-        let id = repo.find(path)?.filter(|_| result["discarded"] != true).map(|found| found.record.about());
-        Ok(id.is_some_and(|id| {
-            repo.records().is_ok_and(|records| evidence::standing(records, id) <= Some(Outcome::Pass))
-        }))
-    };
-    let (mut sources, mut all) = (plan.sources.clone(), Vec::new());
+    let (mut candidates, mut rejected) = (Vec::new(), Vec::new());
+    for source in &plan.sources {
+        candidates.push(Candidate::of(repo, source, &Value::Null)?);
+    }
     for step in [Plan::merges, Plan::calibrations, Plan::quantizations] {
-        let jobs = step(plan, &sources);
+        let jobs = step(plan, &paths(&candidates));
         let results = stage(repo, &jobs)?;
         if jobs.first().is_some_and(|job| job.arguments[0] != "calibrate") {
-            (sources, all) = (Vec::new(), jobs.iter().filter_map(|job| job.output.clone()).collect());
-            for (path, result) in all.iter().zip(&results) {
-                sources.extend(is_sound(repo, path, result)?.then(|| path.clone()));
-            }
+            let made = jobs.iter().flat_map(|job| &job.output).zip(&results);
+            candidates = made.map(|(path, result)| Candidate::of(repo, path, result)).collect::<Result<_>>()?;
+            rejected.extend(candidates.extract_if(.., |candidate| !candidate.is_sound()));
         }
     }
-    all = if all.is_empty() { sources.clone() } else { all };
-    let ranks = stage(repo, &plan.ranking(&sources))?;
-    let kld = |path: &String| ranks.get(sources.iter().position(|source| source == path)?)?["kld"].as_f64();
-    let mut candidates: Vec<_> =
-        all.iter().map(|path| Candidate { path: path.clone(), kld: kld(path), finalist: false }).collect();
+    let ranks = stage(repo, &plan.ranking(&paths(&candidates)))?;
+    candidates.iter_mut().zip(ranks).for_each(|(candidate, score)| candidate.kld = score["kld"].as_f64());
     candidates.sort_by(|a, b| a.kld.unwrap_or(f64::MAX).total_cmp(&b.kld.unwrap_or(f64::MAX)));
-    let finalists = candidates.iter_mut().filter(|candidate| candidate.kld.is_some()).take(plan.finalists());
-    let finalists: Vec<_> = finalists
-        .map(|candidate| {
-            candidate.finalist = true;
-            candidate.path.clone()
-        })
-        .collect();
+    let (mut firsts, mut finalists) = (HashMap::new(), Vec::new());
+    for candidate in &mut candidates {
+        let first = firsts.entry(candidate.id).or_insert_with(|| candidate.path.clone());
+        candidate.same_as = (*first != candidate.path).then(|| first.clone());
+        candidate.finalist =
+            candidate.kld.is_some() && candidate.same_as.is_none() && finalists.len() < plan.finalists();
+        finalists.extend(candidate.finalist.then(|| candidate.path.clone()));
+    }
+    candidates.append(&mut rejected);
     plan.finals(&finalists).iter().try_for_each(|jobs| stage(repo, jobs).map(drop))?;
     Ok(Swept { ran, skipped, candidates, ledger: workflow::ledger(repo, LedgerOptions::default())? })
 }

@@ -1,14 +1,16 @@
 //! A sweep's plan. Each section holds a command's options, and any list in it is an axis of the grid.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::Execute;
+use crate::quantize::calibrate;
 use crate::repo::Repo;
-use crate::{Error, IoContext, Result, merge, text};
+use crate::tensor::rounding::Effort;
+use crate::{Error, IoContext, Result, merge, text, workflow};
 
 const MOST_BUILDS: usize = 10_000;
 const USUAL_FINALISTS: usize = 3;
@@ -17,6 +19,8 @@ const REFERENCES: [&str; 4] = ["imatrix", "calibration", "battery", "against"];
 const FILES: [&str; 3] = ["relief", "netpred", "text"];
 /// With any of these, `quantize` needs no calibration made for it.
 const UNCALIBRATED: [&str; 5] = ["type", "imatrix", "calibration", "allocator", "utility"];
+/// The sweep itself decides these.
+const RESERVED: [&str; 7] = ["output", "dry-run", "show-config", "show-floors", "no-commit", "no-checkout", "from"];
 const RECIPE: &str = "recipe.yml";
 
 type Section = BTreeMap<String, Value>;
@@ -114,6 +118,7 @@ pub struct Plan {
     output: String,
     merges: Vec<Job>,
     calibrate: Option<Point>,
+    needs_calibration: bool,
     quantize: Vec<Point>,
     rank: Option<Point>,
     finals: Vec<Point>,
@@ -144,6 +149,9 @@ fn grid(section: &Section, spell: impl Fn(&str) -> String) -> std::result::Resul
     for (key, value) in section {
         let (key, values) =
             (spell(key), words(value).ok_or(format!("`{key}` is neither one value nor a list of them"))?);
+        if RESERVED.contains(&key.as_str()) {
+            return Err(format!("a section cannot set `{key}`"));
+        }
         if points.len() * values.len() > MOST_BUILDS {
             return Err(format!("its grid has over {MOST_BUILDS} points"));
         }
@@ -186,7 +194,8 @@ impl Plan {
             resources: file.resources,
             output: file.output.unwrap_or(format!("sweeps/{}", path.file_stem().unwrap_or_default().to_string_lossy())),
             merges: Vec::new(),
-            calibrate: one(&file.calibrate)?.or(needs_calibration.then(Default::default)),
+            calibrate: one(&file.calibrate)?,
+            needs_calibration,
             quantize: points(&file.quantize)?,
             rank: one(&file.rank)?,
             finals: points(&file.finals)?,
@@ -255,24 +264,62 @@ impl Plan {
         self.merges.clone()
     }
 
-    fn calibration_of(&self, source: &str) -> String {
-        format!("{}/{}.calibration", self.output, slug(source))
+    /// What makes the calibration that a build with these options needs.
+    fn calibration(&self, source: &str, options: &[(String, String)]) -> Option<Job> {
+        let is_high = options.iter().any(|(key, value)| key == "effort" && value == "high");
+        let longer =
+            (vec![("chunks".into(), calibrate::Recipe::for_effort(Effort::High).chunks.to_string())], "_high".into());
+        let usual = self.needs_calibration.then(|| if is_high { longer } else { Point::default() });
+        let (options, name) = self.calibrate.clone().or(usual)?;
+        Some(Job::new(
+            "calibrate",
+            source,
+            &options,
+            Some(format!("{}/{}{name}.calibration", self.output, slug(source))),
+        ))
     }
 
     pub fn calibrations(&self, sources: &[String]) -> Vec<Job> {
-        let job = |source: &String| {
-            Some(Job::new("calibrate", source, &self.calibrate.as_ref()?.0, Some(self.calibration_of(source))))
+        let needs = |source| {
+            self.quantize
+                .iter()
+                .map(|(options, _)| &options[..])
+                .chain(self.quantize.is_empty().then_some(&[][..]))
+                .filter_map(move |options| self.calibration(source, options))
         };
-        sources.iter().filter_map(job).collect()
+        let jobs: BTreeMap<_, _> =
+            sources.iter().map(String::as_str).flat_map(needs).map(|job| (job.output.clone(), job)).collect();
+        jobs.into_values().collect()
     }
 
     pub fn quantizations(&self, sources: &[String]) -> Vec<Job> {
         let job = |source: &String, (options, name): &Point| {
-            let calibration = self.calibrate.as_ref().map(|_| ("calibration".into(), self.calibration_of(source)));
+            let calibration =
+                self.calibration(source, options).and_then(|job| Some(("calibration".into(), job.output?)));
             let options: Vec<_> = options.iter().cloned().chain(calibration).collect();
             Job::new("quantize", source, &options, Some(format!("{}/{}{name}.gguf", self.output, slug(source))))
         };
         sources.iter().flat_map(|source| self.quantize.iter().map(move |point| job(source, point))).collect()
+    }
+
+    /// Refuses what the jobs themselves would refuse only after hours of building.
+    pub fn check(&self, repo: &mut Repo) -> Result<()> {
+        let jobs = self.all_jobs();
+        let outputs: BTreeSet<_> = jobs.iter().filter_map(|job| job.output.as_ref()).collect();
+        outputs.iter().try_for_each(|output| repo.path(output).map(drop))?;
+        jobs.iter().try_for_each(|job| job.with_files(repo).map(drop))?;
+        let given: BTreeSet<_> =
+            jobs.iter().flat_map(|job| &job.inputs).filter(|input| !outputs.contains(input)).collect();
+        given.into_iter().try_for_each(|typed| repo.stored(typed).map(drop))?;
+        for (section, points, wants_text) in [("rank", self.rank.as_slice(), true), ("finals", &self.finals, false)] {
+            for (_, typed) in points.iter().flat_map(|(options, _)| options).filter(|(key, _)| key == "battery") {
+                if workflow::battery_kind(repo, typed)?.is_text() != wants_text {
+                    return Err(Error::input(format!("`{section}` cannot take {typed}"))
+                        .hint("`rank` takes a text, and `finals` takes tasks"));
+                }
+            }
+        }
+        Ok(())
     }
 
     pub fn ranking(&self, builds: &[String]) -> Vec<Job> {

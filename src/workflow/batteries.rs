@@ -88,9 +88,17 @@ pub fn find_battery(repo: &mut Repo, typed: &str) -> Result<Stored> {
     }
 }
 
+fn kind_of(stored: &Stored) -> Result<&'static eval::Kind> {
+    eval::Kind::named(&parameters_of(&stored.record).map(|parameters| parameters.kind).unwrap_or_default())
+        .map_err(|error| error.within(format!("scruple cannot run {}", stored.name)))
+}
+
+pub fn battery_kind(repo: &mut Repo, typed: &str) -> Result<&'static eval::Kind> {
+    kind_of(&find_battery(repo, typed)?)
+}
+
 pub(super) fn open_battery(repo: &Repo, stored: &Stored) -> Result<Battery> {
-    let kind = eval::Kind::named(&parameters_of(&stored.record).map(|parameters| parameters.kind).unwrap_or_default())
-        .map_err(|error| error.within(format!("scruple cannot run {}", stored.name)))?;
+    let kind = kind_of(stored)?;
     let content = repo.open_stored(stored)?.text("")?.unwrap_or_default();
     Ok(Battery { kind, id: stored.artifact().id, name: stored.name.clone(), content })
 }

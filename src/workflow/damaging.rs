@@ -1,7 +1,6 @@
 //! `damage`: labels each group of tensors with what lowering it costs, and trains Gnom on the labels.
 
 use std::collections::BTreeMap;
-use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
@@ -53,7 +52,7 @@ pub struct Line {
     pub damage: Option<f64>,
     pub damage_kld: Option<f64>,
     pub predicted_kld: Option<f64>,
-    /// In the baseline's line: what the labels were measured on and with.
+    /// In the baseline's line, and a failure's: what the labels were measured on and with.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub settings: Option<String>,
 }
@@ -81,13 +80,16 @@ fn read_lines(path: &Path) -> Result<Vec<Line>> {
     Ok(text.lines().filter_map(|line| serde_json::from_str(line).ok()).collect())
 }
 
+/// It takes the place of any such line.
 fn append(path: &Path, line: &impl Serialize) -> Result<()> {
-    let is_cut = std::fs::read(path).is_ok_and(|bytes| bytes.last().is_some_and(|&last| last != b'\n'));
-    let file = std::fs::File::options().append(true).create(true).open(path);
-    file.and_then(|mut file| {
-        file.write_all(format!("{}{}\n", if is_cut { "\n" } else { "" }, to_json(line)).as_bytes())
-    })
-    .cannot("write", path)
+    let mut bytes = if path.exists() { std::fs::read(path).cannot("read", path)? } else { Vec::new() };
+    let last = bytes.iter().rposition(|&byte| byte == b'\n').map_or(0, |end| end + 1);
+    if serde_json::from_slice::<Line>(&bytes[last..]).is_ok() {
+        bytes.push(b'\n')
+    } else {
+        bytes.truncate(last)
+    }
+    durable::write(path, &[bytes, format!("{}\n", to_json(line)).into()].concat())
 }
 
 fn chosen_units(teacher: &Teacher, wanted: &[String]) -> Result<Vec<usize>> {
@@ -141,6 +143,11 @@ pub fn damage(repo: &mut Repo, options: &DamageOptions) -> Result<Damaged> {
         hash_json(&(ids, battery.id, options.types, options.run.to_parameters())).to_string(),
     );
     let (mut lines, mut failures, mut failed) = (read_lines(&file)?, read_lines(&failures_file)?, Vec::new());
+    failures.retain(|line| line.settings.as_ref() == Some(&settings));
+    let is_labelled = |at: &usize| units.contains(at) || lines.iter().any(|line| line.unit == teacher.units[*at].tag);
+    if options.predictions.is_some() {
+        require_examples((0..teacher.units.len()).filter(is_labelled).count())?;
+    }
     if file.metadata().is_ok_and(|file| file.len() > 0)
         && lines.first().and_then(|line| line.settings.as_ref()) != Some(&settings)
     {
@@ -178,7 +185,7 @@ pub fn damage(repo: &mut Repo, options: &DamageOptions) -> Result<Damaged> {
     };
     if lines.is_empty() {
         lines.push(Line {
-            settings: Some(settings),
+            settings: Some(settings.clone()),
             ..measure(&mut teacher, None).map_err(|(_, error): (&str, Error)| error)?
         });
         append(&file, &lines[0])?;
@@ -206,7 +213,7 @@ pub fn damage(repo: &mut Repo, options: &DamageOptions) -> Result<Damaged> {
                 repo.progress.warn(&format!("{tag} failed: {error}"));
                 append(
                     &failures_file,
-                    &json!({ "unit": tag, "status": "failed", "stage": stage, "error": error.to_string() }),
+                    &json!({ "unit": tag, "status": "failed", "stage": stage, "error": error.to_string(), "settings": settings }),
                 )?;
                 failures.push(Line { unit: tag.clone(), ..Line::default() });
                 if failures.iter().filter(|line| line.unit == tag).count() < MOST_FAILURES {
@@ -245,19 +252,20 @@ pub fn damage(repo: &mut Repo, options: &DamageOptions) -> Result<Damaged> {
     })
 }
 
+fn require_examples(count: usize) -> Result<()> {
+    if count >= gnom::FEWEST_EXAMPLES {
+        return Ok(());
+    }
+    Err(Error::input(format!("Gnom needs {} labelled units, and would have {count}", gnom::FEWEST_EXAMPLES))
+        .hint("label more, or leave out --gnom"))
+}
+
 /// Writes a prediction for every unit, labelled or not. Censored labels are left out, never guessed.
 fn train(teacher: &Teacher, lines: &[Line], path: &Path) -> Result<Option<f64>> {
     let features: BTreeMap<_, _> = teacher.units.iter().map(|unit| &unit.tag).zip(teacher.features()?).collect();
     let examples: Vec<_> =
         lines.iter().filter_map(|line| features.get(&line.unit).copied().zip(line.damage_kld)).collect();
-    if examples.len() < gnom::FEWEST_EXAMPLES {
-        return Err(Error::input(format!(
-            "Gnom needs {} labels, and there are {}",
-            gnom::FEWEST_EXAMPLES,
-            examples.len()
-        ))
-        .hint("label more units; those so far are kept"));
-    }
+    require_examples(examples.len())?;
     let gnom = Gnom::train(&examples);
     let predictions: BTreeMap<_, _> = features.iter().map(|(tag, features)| (tag, gnom.predict(features))).collect();
     durable::write(path, format!("{:#}\n", json!(predictions)).as_bytes())

@@ -21,7 +21,7 @@ mod scoring;
 mod standings;
 mod verification;
 
-pub use batteries::{BatteryAdded, add_battery, find_battery};
+pub use batteries::{BatteryAdded, add_battery, battery_kind};
 pub use bisecting::{Bisected, bisect};
 pub use building::{
     FuseOptions, Fused, MergePlan, Proposal, convert, fuse, graft, merge, plan_fuse, plan_merge, propose,

@@ -69,6 +69,7 @@ fn damage_labels_resume_agree_with_the_calibration_and_steer_the_queue() {
     let command = "damage model --calibration calibration --base Q8_0 --drop Q4_0 --chunks 2";
     repo.ok(&format!("{command} --units ffn_down@1"));
     let first = lines(&repo, "damage.jsonl");
+    repo.write("damage.jsonl", [&repo.read("damage.jsonl")[..], b"{\"unit\": \"cut sho"].concat());
     let damaged = repo.json(&format!("{command} --gnom gnom.json"));
     let all = lines(&repo, "damage.jsonl");
     assert!(all.starts_with(&first) && first.len() == 2 && all.len() > 16, "{all:?}");

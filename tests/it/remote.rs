@@ -124,23 +124,71 @@ fn keys_never_enter_git() {
     repo.refuses_to("push", &["scruple remote add"]);
 }
 
-/// A repository of another tool, with two versions of a model that `track` hands to that tool.
+#[test]
+fn a_push_sends_what_is_committed_and_not_forgotten() {
+    let repo = shared();
+    let noise = |seed| {
+        crate::tiny::noise(seed, "", 20_000, 1.0).iter().flat_map(|value| value.to_le_bytes()).collect::<Vec<_>>()
+    };
+    repo.ok("push");
+    repo.write("secret", noise(1));
+    for step in ["commit -m Oops secret", "rm secret", "commit -m Remove", "forget HEAD~:secret"] {
+        repo.ok(step);
+    }
+    repo.git("switch -qc trial");
+    repo.write("trial", noise(2));
+    repo.ok("add trial");
+    repo.ok("push").is(0, &["Sent 0 B", "trial is not committed"]);
+    repo.ok("commit -m Try");
+    repo.run("fsck --remote").is(1, &["Affected: trial"]);
+    repo.git("switch -q main");
+    assert!(bytes(&repo, "push") == 0 && (60_000..90_000).contains(&bytes(&repo, "push --all")));
+}
+
+#[test]
+fn a_good_remote_repairs_the_store() {
+    let repo = shared();
+    repo.ok("push");
+    for pack in repo.packs() {
+        let mut bytes = fs::read(&pack).unwrap();
+        bytes[40] ^= 1;
+        fs::write(pack, bytes).unwrap();
+    }
+    repo.run("fsck").is(1, &["pull --repair"]);
+    repo.ok("pull --repair");
+    repo.ok("fsck");
+}
+
+/// A repository of another tool, with four versions of a model that `track` hands to that tool.
 fn imports_history(track: impl Fn(&Sandbox, &str, Vec<u8>) -> String, finish: impl Fn(&Sandbox, String)) {
-    let (repo, theirs, versions) = (Sandbox::new(), Sandbox::bare(), [Tiny::new(), Tiny::new().tuned(1)]);
+    let (repo, theirs, versions) = (Sandbox::new(), Sandbox::bare(), [0, 1, 2, 3].map(|seed| Tiny::new().tuned(seed)));
     theirs.git("init -q");
-    for (version, message) in versions.iter().zip(["Pretrain", "Tune"]) {
+    for (number, version) in versions.iter().enumerate() {
         version.write(&theirs.path("../version"));
         let entries: Vec<_> =
             tree(&theirs.path("../version")).into_iter().map(|(name, bytes)| track(&theirs, &name, bytes)).collect();
         finish(&theirs, entries.join(","));
         theirs.git("add -A -- . :!.dvc");
-        theirs.git(&format!("commit -qm {message}"));
+        theirs.git(&format!("commit -qm v{number}"));
     }
-    repo.ok(&format!("import {} -o model", theirs.path("model").display()));
-    repo.ok("checkout HEAD~:model -o ../first");
-    assert_eq!([repo.weights("../first"), repo.weights("model")], versions.map(|version| version.weights));
-    assert_eq!(repo.git("log -2 --format=%s"), "Tune\nPretrain\n");
+    let suffix = if theirs.path("model.dvc").exists() { ".dvc" } else { "" };
+    theirs.git(&format!("mv model{suffix} moved{suffix}"));
+    theirs.git("commit -qm Rename");
+    let import = format!("import {} -o model", theirs.path("moved").display());
+    repo.ok(&import);
+    repo.ok(&import);
+    assert_eq!(repo.git("log --format=%s -- model.meta.json"), "v3\nv2\nv1\nv0\n");
+    repo.ok("checkout HEAD~3:model -o ../first");
+    assert!(repo.weights("../first") == versions[0].weights && repo.weights("model") == versions[3].weights);
     assert_eq!(repo.json("show model")["inputs"][0]["id"], repo.id("HEAD~:model"));
+
+    // With the caches gone, only what is on disk can be the newest version.
+    [".git/lfs", ".dvc/cache"].iter().for_each(|cache| _ = fs::remove_dir_all(theirs.path(cache)));
+    repo.refuses_to(&import, &["neither on disk nor in"]);
+    let _ = fs::remove_dir_all(theirs.path("moved"));
+    Tiny::new().write(&theirs.path("moved"));
+    repo.ok(&import);
+    assert!(tree(&repo.path("model")) == tree(&theirs.path("moved")));
 }
 
 #[test]
@@ -155,13 +203,15 @@ fn a_model_moves_in_from_git_lfs_with_its_history() {
     imports_history(track, |_, _| ());
 }
 
+/// Puts bytes in DVC's cache. Any name will do for one.
+fn cache(theirs: &Sandbox, bytes: &[u8], suffix: &str) -> String {
+    let name = hex::encode(&sha2::Sha256::digest(bytes)[..16]) + suffix;
+    theirs.write(&format!(".dvc/cache/files/md5/{}/{}", &name[..2], &name[2..]), bytes);
+    name
+}
+
 #[test]
 fn a_model_moves_in_from_dvc_with_its_history() {
-    let cache = |theirs: &Sandbox, bytes: &[u8], suffix: &str| {
-        let name = hex::encode(&sha2::Sha256::digest(bytes)[..16]) + suffix;
-        theirs.write(&format!(".dvc/cache/files/md5/{}/{}", &name[..2], &name[2..]), bytes);
-        name
-    };
     imports_history(
         |theirs, name, bytes| json!({ "md5": cache(theirs, &bytes, ""), "relpath": name }).to_string(),
         |theirs, entries| {
@@ -170,4 +220,14 @@ fn a_model_moves_in_from_dvc_with_its_history() {
                 .unwrap();
         },
     );
+}
+
+#[test]
+fn dvc_may_track_each_file_of_a_model() {
+    let track = |theirs: &Sandbox, name: &str, bytes: Vec<u8>| {
+        theirs.write(&format!("model/{name}.dvc"), format!("outs:\n- md5: {}\n", cache(theirs, &bytes, "")));
+        theirs.write("model/.gitignore", "/model.safetensors");
+        String::new()
+    };
+    imports_history(track, |_, _| ());
 }

@@ -63,9 +63,31 @@ fn a_slip_anywhere_in_a_plan_is_refused_before_any_work() {
         ("Q4_0", "Q4_9", "Q4_9"),
         ("t: [", "u: [", "${u}"),
         ("against: a, ", "", "needs `against`"),
+        ("battery: text", "battery: tasks", "`rank` takes a text"),
+        ("chunks: 1", "dry_run: true", "cannot set"),
+        ("finalists: 1", "output: ../out", "../out"),
         ("finalists", "finalist", "finalist"),
     ] {
         repo.write("plan.yml", PLAN.replace(right, wrong));
         repo.refuses_to("sweep plan.yml", &[words]);
     }
+}
+
+#[test]
+fn twins_take_one_place_and_rejected_builds_are_shown() {
+    let plan = "merge: {recipe: blend.yml, t: [0.5, 3], seed: [1, 2]}\nrank: {battery: text, against: a, chunks: 1}\nfinals: {battery: tasks, limit: 2}";
+    let repo = planned(plan);
+    repo.write(
+        "blend.yml",
+        "{merge_method: linear, models: [{model: a}, {model: b}], parameters: {weight: ${t}, normalize: false}}",
+    );
+    let run = repo.ok("sweep plan.yml").is(0, &["the same as sweeps/plan/blend_seed-1_t-0.5", "QUARANTINE"]);
+    assert_eq!(run.stdout.matches("finalist").count(), 1);
+    repo.write("plan.yml", "merge: {recipe: blend.yml, t: 3}");
+    repo.run("sweep plan.yml").is(1, &["QUARANTINE"]);
+    repo.write("plan.yml", "source: a\nquantize: {size: 0.03, effort: [normal, high]}");
+    repo.ok("sweep plan.yml --dry-run").is(
+        0,
+        &["--chunks=128", "--calibration=sweeps/plan/a_high.calibration", "--calibration=sweeps/plan/a.calibration"],
+    );
 }

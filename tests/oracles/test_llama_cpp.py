@@ -17,6 +17,7 @@ from transformers import AutoModelForCausalLM
 AWKWARD = "In 1984,  12345 people   said:\n\n\t'it's naïve' 模型合并 🙂 <|im_start|>user"
 STACKED = {
     "blk.0.attn_qkv_gate.weight": ("attn_qkv", "attn_gate"),
+    "blk.0.ssm_beta_alpha.weight": ("ssm_beta", "ssm_alpha"),
 }
 
 
@@ -114,10 +115,8 @@ def with_sentencepiece(folder):
 
 
 def with_bpe(repo, folder):
-    shutil.copy(repo / "base/tokenizer.json", folder)
-    # Under any other class, transformers swaps in the pre-tokenizer that is usual for the architecture.
-    settings = json.loads((repo / "base/tokenizer_config.json").read_text()) | {"tokenizer_class": "TokenizersBackend"}
-    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(repo / "base" / name, folder)
 
 
 def test_every_architecture_runs_from_a_stock_gguf(repo, tmp_path):
@@ -137,17 +136,18 @@ def test_every_architecture_runs_from_a_stock_gguf(repo, tmp_path):
         model = forward.build(model_type, changes | plain.get(name, {}), 600 if uses_pieces else 49152)
         model.save_pretrained(tmp_path / name)
         with_sentencepiece(tmp_path / name) if uses_pieces else with_bpe(repo, tmp_path / name)
-        repo.convert_with_llama(
-            tmp_path / name, tmp_path / "cases" / name, "f32", *["--no-mtp"] * name.startswith("qwen3.5")
-        )
-        forward.write_logits(model, torch.randint(3, 600, (70,)), tmp_path / "cases" / f"{name}.safetensors")
-        assert repo.scruple(f"verify {tmp_path / 'cases' / name}")["outcome"] == "PASS"
-        # Our build must give the same logits as the stock one, in llama.cpp and in scruple.
-        own_path = tmp_path / "cases" / f"own-{name}"
+        own_path, stock_path = tmp_path / "cases" / f"own-{name}", tmp_path / "cases" / name
         repo.scruple(f"convert {tmp_path / name} -o tiny.gguf")
         shutil.copy(repo / "tiny.gguf", own_path)
-        shutil.copy(tmp_path / "cases" / f"{name}.safetensors", f"{own_path}.safetensors")
-        own, stock = tensors(own_path), tensors(tmp_path / "cases" / name)
+        forward.write_logits(model, torch.randint(3, 600, (70,)), own_path.with_name(f"own-{name}.safetensors"))
+        # transformers gives this one Qwen's pre-tokenizer, which the converter knows only with Qwen's vocabulary.
+        if name == "qwen3.5-vision":
+            continue
+        repo.convert_with_llama(tmp_path / name, stock_path, "f32", *["--no-mtp"] * (name == "qwen3.5"))
+        shutil.copy(f"{own_path}.safetensors", f"{stock_path}.safetensors")
+        assert repo.scruple(f"verify {stock_path}")["outcome"] == "PASS"
+        # Our build must give the same logits as the stock one, in llama.cpp and in scruple.
+        own, stock = tensors(own_path), tensors(stock_path)
         # These come from transcendental functions, whose last bit differs between libraries.
         for computed in [name for name in stock if name.endswith(("rope_freqs.weight", "ssm_a"))]:
             ours, theirs = (np.frombuffer(found.pop(computed)[1], np.float32) for found in (own, stock))
@@ -159,22 +159,22 @@ def test_every_architecture_runs_from_a_stock_gguf(repo, tmp_path):
         assert own == stock, name
         if name.startswith("qwen3.5"):
             expected = figure(repo.llama("perplexity", f"-m {own_path} -c 128 {EXACT}"), "PPL")
-            found = repo.scruple(f"eval {tmp_path / 'cases' / name} --battery text --context 128 --chunks 2 --no-kld")
+            found = repo.scruple(f"eval {stock_path} --battery text --context 128 --chunks 2 --no-kld")
             assert found["ppl"] == pytest.approx(expected, rel=1e-4)
             continue
         figures = [
             figure(repo.llama("perplexity", f"-m {build} -c 128 {EXACT} --chunks 2"), "PPL")
-            for build in (own_path, tmp_path / "cases" / name)
+            for build in (own_path, stock_path)
         ]
         assert figures[0] == pytest.approx(figures[1], rel=1e-5), name
         (repo / "awkward.txt").write_text(AWKWARD)
         tokens = [
             repo.llama("tokenize", f"-m {build} -f awkward.txt --ids --log-disable").splitlines()[0]
-            for build in (own_path, tmp_path / "cases" / name)
+            for build in (own_path, stock_path)
         ]
         assert tokens[0] == tokens[1], name
         if model_type in ("llama", "mistral"):
-            assert_same_keys(own_path, tmp_path / "cases" / name, "tokenizer.")
+            assert_same_keys(own_path, stock_path, "tokenizer.")
     repo.check_forward(tmp_path / "cases")
 
     # Equal perplexity needs equal tokens, so this checks the SentencePiece vocabulary and BOS too.

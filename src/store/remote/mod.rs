@@ -155,7 +155,9 @@ impl Store {
         for pack in in_flight(&remote.packs()?, read)? {
             match pack {
                 Ok(pack) => index.add(pack),
-                Err(error) => self.progress.warn(&error.to_string()),
+                Err(error) => self
+                    .progress
+                    .warn(&format!("{error}; it can be deleted once `scruple fsck --remote` finds no damage")),
             }
         }
         Ok(index)

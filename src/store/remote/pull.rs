@@ -52,40 +52,66 @@ impl Store {
         Ok(damaged)
     }
 
-    /// Whether the store has these blocks afterwards. Damaged encodings are taken out of `theirs`.
+    /// Stops, and gives `false`, once it has met damaged encodings. Those are taken out of `theirs`.
+    fn receive_all(
+        &self,
+        remote: &Remote,
+        theirs: &mut Index,
+        locations: &[Location],
+        moved: &mut Moved,
+    ) -> Result<bool> {
+        let bytes_of =
+            |locations: &[Location]| locations.iter().map(|location| location.entry.footprint()).sum::<u64>();
+        let (bytes, temporary) = (bytes_of(locations), self.root.join("tmp"));
+        self.share().and_then(|()| durable::create_folder(&temporary)).and_then(|()| self.share())?;
+        require_space(&self.root, bytes, "free some space with `scruple drop`, `forget` and `gc`")?;
+        let task = Task::begin(&*self.progress, &format!("Pulling from {}", remote.url), bytes, Unit::Bytes);
+        for wave in runs(locations, WAVE_BYTES, |a, b| a.entry.level == b.entry.level) {
+            let batch = Batch::new(&temporary, 0)?;
+            let follows = |a: &Location, b: &Location| {
+                Arc::ptr_eq(&a.pack, &b.pack) && a.entry.offset + u64::from(a.entry.stored) == b.entry.offset
+            };
+            let damaged =
+                in_flight(&runs(wave, REQUEST_BYTES, follows), |run| self.receive(remote, run, &batch, &task))?
+                    .concat();
+            batch.finish()?.publish(&self.packs_folder())?;
+            self.refresh(&mut *self.index()?)?;
+            *moved = Moved { blocks: moved.blocks + wave.len(), bytes: moved.bytes + bytes_of(wave) };
+            if !damaged.is_empty() {
+                let damaged: HashSet<_> = damaged.iter().map(Arc::as_ptr).collect();
+                *theirs = theirs.filtered(|entry| !damaged.contains(&Arc::as_ptr(entry)));
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    /// Whether the store has these blocks afterwards.
     fn fetch(&self, remote: &Remote, theirs: &mut Index, blocks: &[BlockId], moved: &mut Moved) -> Result<bool> {
-        'plan: loop {
+        loop {
             let (locations, is_whole) = Index::lacking(&*self.index()?, theirs, blocks.iter().copied());
             if !is_whole || locations.is_empty() {
                 return Ok(is_whole);
             }
-            let (bytes, temporary) =
-                (locations.iter().map(|location| location.entry.footprint()).sum(), self.root.join("tmp"));
-            self.share().and_then(|()| durable::create_folder(&temporary)).and_then(|()| self.share())?;
-            require_space(&self.root, bytes, "free some space with `scruple drop`, `forget` and `gc`")?;
-            let task = Task::begin(&*self.progress, &format!("Pulling from {}", remote.url), bytes, Unit::Bytes);
-            for wave in runs(&locations, WAVE_BYTES, |a, b| a.entry.level == b.entry.level) {
-                let batch = Batch::new(&temporary, 0)?;
-                let follows = |a: &Location, b: &Location| {
-                    Arc::ptr_eq(&a.pack, &b.pack) && a.entry.offset + u64::from(a.entry.stored) == b.entry.offset
-                };
-                let damaged =
-                    in_flight(&runs(wave, REQUEST_BYTES, follows), |run| self.receive(remote, run, &batch, &task))?
-                        .concat();
-                batch.finish()?.publish(&self.packs_folder())?;
-                self.refresh(&mut *self.index()?)?;
-                *moved = Moved {
-                    blocks: moved.blocks + wave.len(),
-                    bytes: moved.bytes + wave.iter().map(|it| it.entry.footprint()).sum::<u64>(),
-                };
-                if !damaged.is_empty() {
-                    let damaged: HashSet<_> = damaged.iter().map(Arc::as_ptr).collect();
-                    *theirs = theirs.filtered(|entry| !damaged.contains(&Arc::as_ptr(entry)));
-                    continue 'plan;
-                }
+            if self.receive_all(remote, theirs, &locations, moved)? {
+                let index = self.index()?;
+                return Ok(blocks.iter().all(|&block| index.is_whole(block)));
             }
-            let index = self.index()?;
-            return Ok(blocks.iter().all(|&block| index.is_whole(block)));
+        }
+    }
+
+    /// Checks the whole store, and fetches good copies of the damaged blocks that the remote has.
+    pub fn refetch_damaged(&self, remote: &Remote) -> Result<Moved> {
+        let (damage, mut theirs, mut moved) = (self.check(&*self.progress)?, self.index_of(remote)?, Moved::default());
+        let [sound, unsound] = [true, false]
+            .map(|wanted| Ok::<_, Error>(self.index()?.filtered(|entry| damage.sound.contains(&entry.id) == wanted)));
+        let (sound, unsound) = (sound?, unsound?);
+        let wanted = || unsound.packs().iter().flat_map(|pack| &pack.entries).map(|entry| entry.id);
+        loop {
+            let (locations, _) = Index::lacking(&sound, &theirs, wanted());
+            if locations.is_empty() || self.receive_all(remote, &mut theirs, &locations, &mut moved)? {
+                return Ok(moved);
+            }
         }
     }
 

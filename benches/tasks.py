@@ -101,8 +101,8 @@ def programs(targets: Targets) -> None:
                 expected = [json.loads(line)["passed"] for line in (folder / "samples.jsonl_results.jsonl").open()]
             else:
                 print(f"  EvalPlus's first run, which also computes the expected values: {theirs}")
-                (file := next(folder.glob("samples*eval_results.json"))).unlink()
-                theirs, found = run(folder, confined(folder, *peer)), json.loads(file.read_text())["eval"]
+                (results := next(folder.glob("samples*eval_results.json"))).unlink()
+                theirs, found = run(folder, confined(folder, *peer)), json.loads(results.read_text())["eval"]
                 runs = (found[f"HumanEval/{task}"][0] for task in range(len(found)))
                 expected = [one["base_status"] == one["plus_status"] == "pass" for one in runs]
             print(f"{kind}, {sum(expected)} passes: scruple {ours}, its own harness {theirs}")
