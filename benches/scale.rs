@@ -70,7 +70,7 @@ fn write_history(folder: &Path, artifacts: usize) {
         let artifact =
             store.put(&Files::single(MemoryBlob::shared(path, path)), &Default::default(), "", &Silent).unwrap();
         store.publish().unwrap();
-        (inputs, Product::Artifact(artifact))
+        (inputs, Product::Artifact(Artifact { kind: Kind::Gguf, ..artifact }))
     };
     let (inputs, result) = stored("battery", Vec::new());
     let (battery, mut parent) = (commit(Operation::Import, inputs, result, Some("battery")), None);

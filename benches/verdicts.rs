@@ -21,6 +21,8 @@ enum Mode {
     Greedy,
     /// Five samples of each task.
     Sampled,
+    /// One sample against fifteen, on tasks that are all easy when the builds are level.
+    Unequal,
     /// `duel --run`, which looks after each few tasks.
     Peeking,
     /// A is drawn again until it is crowned.
@@ -45,7 +47,11 @@ impl Simulated {
 
     /// Records a run with these chances of passing each task, and gives its rates.
     fn run(&mut self, name: &str, chances: &[f64], mode: Mode) -> Vec<f64> {
-        let samples = if mode == Mode::Sampled { 5 } else { 1 };
+        let samples = match (mode, name) {
+            (Mode::Sampled, _) => 5,
+            (Mode::Unequal, "b") => 15,
+            _ => 1,
+        };
         let outcomes =
             chances.iter().flat_map(|&chance| vec![chance; samples]).map(|chance| self.uniform() < chance).collect();
         let tasks = Tasks { outcomes, ..Tasks::default() }.with_samples(vec![samples as u32; TASKS]);
@@ -75,6 +81,8 @@ fn simulate(seed: u64, mode: Mode, rates: [f64; 2]) -> (Verdict, usize) {
     let difficulties: Vec<_> = (0..TASKS).map(|_| (world.uniform() < 0.5).then(|| world.uniform())).collect();
     let [of_a, of_b]: [Vec<_>; 2] =
         rates.map(|rate| difficulties.iter().map(|hard| hard.map_or(rate, |hard| f64::from(hard < rate))).collect());
+    let [of_a, of_b] =
+        if mode == Mode::Unequal && rates[0] == rates[1] { [(); 2].map(|()| vec![0.99; TASKS]) } else { [of_a, of_b] };
     let differences = duel::differences(&world.run("a", &of_a, mode), &world.run("b", &of_b, mode));
     let (_, round) = sequential::order(id_of("battery"), TASKS);
     let mut looks = (round..TASKS).step_by(round).filter(|_| mode == Mode::Peeking);
@@ -96,7 +104,7 @@ fn simulate(seed: u64, mode: Mode, rates: [f64; 2]) -> (Verdict, usize) {
 fn main() -> ExitCode {
     let mut all_met = true;
     println!("mode      false crowns   power at 10, 15 and 30 points   tasks for 60% against 30%");
-    for mode in [Mode::Greedy, Mode::Sampled, Mode::Peeking, Mode::Rerun] {
+    for mode in [Mode::Greedy, Mode::Sampled, Mode::Unequal, Mode::Peeking, Mode::Rerun] {
         let count = if mode == Mode::Rerun { DUELS / 4 } else { DUELS };
         let [level, gaps @ ..]: [Vec<_>; 4] = [0.6, 0.5, 0.45, 0.3]
             .map(|rate| (0..count).into_par_iter().map(|seed| simulate(seed, mode, [0.6, rate])).collect());

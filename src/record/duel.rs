@@ -84,6 +84,8 @@ pub struct Duel {
     pub signals: Vec<SignalColumn>,
     /// The places in the battery of the tasks that A did better on, and of those that B did.
     pub flipped: [Vec<usize>; 2],
-    /// Whether it ended on a part of the battery, by the sequential test.
+    /// Whether the sequential test looked at these outcomes.
+    pub sequential: bool,
+    /// Whether that ended it, on a part of the battery.
     pub stopped_early: bool,
 }

@@ -1,6 +1,6 @@
 //! What git's history says about sidecars and records: when, by whom, and at which path.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use super::git::fields;
@@ -9,6 +9,9 @@ use super::snapshot::parse_sidecar;
 use super::{Repo, RepoPath};
 use crate::Result;
 use crate::record::Record;
+
+/// A path's versions, each with the commit that brought it.
+type Line = Vec<(String, Arc<Record>)>;
 
 /// A path whose artifact a commit changed.
 pub struct Edit {
@@ -128,14 +131,30 @@ impl Repo {
     }
 
     /// Each commit on the first-parent line of `range` that gave this path a new version, oldest first.
-    pub fn line_of(&self, path: &RepoPath, range: &str) -> Result<Vec<(String, Arc<Record>)>> {
-        let entries = self
-            .walk(&["--first-parent", "-m", "--end-of-options", range], &[&format!(":(literal){}", path.sidecar())])?;
-        Ok(entries
-            .into_iter()
-            .rev()
-            .filter_map(|entry| Some((entry.commit, entry.edits.into_iter().next()?.after?)))
-            .collect())
+    pub fn line_of(&self, path: &RepoPath, range: &str) -> Result<Line> {
+        Ok(self.lines_of(&[path], range)?.remove(path).unwrap_or_default())
+    }
+
+    /// The same for several paths, in one walk.
+    pub fn lines_of(&self, paths: &[&RepoPath], range: &str) -> Result<HashMap<RepoPath, Line>> {
+        let (pathspecs, mut lines): (Vec<_>, HashMap<_, Line>) =
+            (paths.iter().map(|path| format!(":(literal){}", path.sidecar())).collect(), HashMap::new());
+        for some in pathspecs.chunks(1000) {
+            let entries = self.walk(
+                &["--first-parent", "-m", "--end-of-options", range],
+                &Vec::from_iter(some.iter().map(String::as_str)),
+            )?;
+            for LogEntry { commit, edits, .. } in entries.into_iter().rev() {
+                edits.into_iter().for_each(|edit| {
+                    lines.entry(edit.path).or_default().extend(edit.after.map(|record| (commit.clone(), record)))
+                });
+            }
+        }
+        Ok(lines)
+    }
+
+    pub fn is_shallow(&self) -> Result<bool> {
+        Ok(self.git.ask(&["rev-parse", "--is-shallow-repository"])?.is_some_and(|answer| answer == "true"))
     }
 
     /// Changes to sidecars on any branch, newest first.

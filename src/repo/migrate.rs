@@ -273,21 +273,21 @@ impl Repo {
                     "the version in {} is left out, because its clone lacks some files; {FETCH}",
                     &version.commit[..8]
                 )),
-                (Some(files), Commit::No) => steps.push((files, Commit::No, false)),
-                (Some(files), _) => steps.push((files, Commit::Own(version.message), false)),
+                (Some(files), Commit::No) => steps.push((files, Commit::No)),
+                (Some(files), _) => steps.push((files, Commit::Own(version.message))),
             }
         }
         let held = |stored: super::Stored| (Added::new(path, stored.artifact(), false), None);
         let mut last = done.map(|_| self.tracked(path)).transpose()?.map(held);
-        for (files, commit, may_repeat) in steps.into_iter().chain(on_disk.map(|files| (files, commit.clone(), true))) {
+        for (files, commit) in steps.into_iter().chain(on_disk.map(|files| (files, commit.clone()))) {
             let scratch = self.scratch()?;
             let folder = scratch.path().join(located.file_name().unwrap_or("model".as_ref()));
             lay_out(&files, &folder)?;
             let (folder, mut parents) = (folder.to_string_lossy(), parents.to_vec());
             if let Some((added, _)) = &last {
                 let copy = self.outside(&folder)?.copy;
-                if may_repeat && self.with_cache(|cache| self.examine(copy, cache))?.id() == Some(added.id) {
-                    break;
+                if self.with_cache(|cache| self.examine(copy, cache))?.id() == Some(added.id) {
+                    continue;
                 }
                 parents = vec![self.tracked(path)?.record.id().to_string()];
             }

@@ -78,10 +78,14 @@ pub fn verdict(verdict: Verdict, a: &str, b: &str) -> String {
 }
 
 pub fn difference(column @ Column { interval: [low, high], .. }: &Column) -> String {
-    format!("{:+.1} points (95% interval {low:+.1} to {high:+.1}), p = {}", column.points(), number(column.p_adjusted))
+    let (points, label) = (column.points(), if column.p == column.p_adjusted { "p" } else { "adjusted p" });
+    format!("{points:+.1} points (95% interval {low:+.1} to {high:+.1}), {label} = {}", number(column.p_adjusted))
 }
 
 pub fn blind_spot(column: &Column) -> String {
+    if column.mde > column.n as f64 {
+        return "A gap of any size could go unnoticed with so few tasks.".into();
+    }
     format!(
         "A gap under {:.0} tasks ({:.1} points) could go unnoticed at this size.",
         column.mde.ceil(),

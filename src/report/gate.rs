@@ -67,6 +67,7 @@ impl Report for Gate {
                 page.line(format!("    $ {}", block.command));
             }
         }
+        self.notes.iter().for_each(|note| page.line(note));
         page.line(outcome(self));
     }
 
@@ -88,7 +89,8 @@ pub fn gate_markdown(gate: &Gate) -> String {
             markdown(&title)
         )
     };
-    format!("## {}\n{}", outcome(gate), parts(gate).map(part).collect::<String>())
+    let notes: String = gate.notes.iter().map(|note| format!("\n{}\n", markdown(note))).collect();
+    format!("## {}\n{notes}{}", outcome(gate), parts(gate).map(part).collect::<String>())
 }
 
 pub fn gate_junit(gate: &Gate) -> String {

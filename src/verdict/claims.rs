@@ -23,16 +23,21 @@ enum Quantity {
     PassedOf(usize),
 }
 
-fn values(row: &Row, quantity: Quantity) -> Vec<f64> {
+/// An interval's ends and the count of empties are scores only on a line that says what they are.
+fn values(row: &Row, quantity: Quantity, line: &str) -> Vec<f64> {
+    let says = |words: &[&str]| words.iter().any(|word| line.to_lowercase().contains(word));
     match (&row.figures, quantity) {
         (Figures::Text { ppl, .. }, Quantity::Ppl) => vec![*ppl],
         (Figures::Text { kld, .. }, Quantity::Kld) => Vec::from_iter(*kld),
         (Figures::Tasks { answer_ppl, .. }, Quantity::Ppl) => Vec::from_iter(*answer_ppl),
-        (Figures::Tasks { n, passed, strict, interval, .. }, Quantity::Percent) => {
-            [passed].into_iter().chain(strict).map(|count| 100.0 * count.0 / *n as f64).chain(*interval).collect()
-        }
+        (Figures::Tasks { n, passed, strict, interval, .. }, Quantity::Percent) => [passed]
+            .into_iter()
+            .chain(strict)
+            .map(|count| 100.0 * count.0 / *n as f64)
+            .chain(interval.iter().copied().filter(|_| says(&["interval", "% to ", "%-", "–"])))
+            .collect(),
         (Figures::Tasks { n, passed, strict, empty, .. }, Quantity::PassedOf(total)) if *n == total => {
-            [passed, empty].into_iter().chain(strict).map(|count| count.0).collect()
+            [passed].into_iter().chain(strict).chain(says(&["empt"]).then_some(empty)).map(|count| count.0).collect()
         }
         _ => Vec::new(),
     }
@@ -63,7 +68,12 @@ pub fn check(document: &str, ledger: &Ledger) -> Vec<Claim> {
         if !line.contains('|') || headings.is_empty() {
             headings = cells().filter(|_| line.contains('|')).map(str::to_lowercase).collect();
         }
-        let builds: Vec<_> = all_names.iter().filter(|name| names(line, name)).map(|name| name.to_string()).collect();
+        let mut builds: Vec<_> =
+            all_names.iter().filter(|name| names(line, name)).map(|name| name.to_string()).collect();
+        // A bare name means the current version, if there is one.
+        let is_superseded =
+            |name: &String| name.split_once(':').is_some_and(|(_, path)| all_names.iter().any(|other| *other == path));
+        builds.retain(|name| !is_superseded(name) || line.contains(name.as_str()));
         let mut stated = Vec::new();
         for found in counted.captures_iter(line) {
             let total = found[2].replace(',', "").parse().unwrap_or(0);
@@ -104,7 +114,7 @@ pub fn check(document: &str, ledger: &Ledger) -> Vec<Claim> {
             claims.push(Claim {
                 line: number,
                 text,
-                supported: candidates.flat_map(|row| values(row, quantity)).any(is_it),
+                supported: candidates.flat_map(|row| values(row, quantity, line)).any(is_it),
                 builds: builds.clone(),
             });
         }

@@ -3,6 +3,7 @@
 //! Invariant: a verdict is computed from tasks alone. PPL and KLD are shown beside it.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use super::evidence::{self, Scored, Scores};
 use super::stats;
@@ -13,10 +14,11 @@ pub fn differences(a: &[f64], b: &[f64]) -> Vec<f64> {
     a.iter().zip(b).map(|(a, b)| a - b).collect()
 }
 
-/// From each side's rate on each task. It is not yet corrected for other tests.
-pub fn column(name: &str, a: &[f64], b: &[f64]) -> Column {
+/// From each side's hits and samples on each task. It is not yet corrected for other tests.
+pub fn column(name: &str, of_a: &[[u32; 2]], of_b: &[[u32; 2]]) -> Column {
+    let (a, b) = (&evidence::rates(of_a), &evidence::rates(of_b));
     let differences = differences(a, b);
-    let p = stats::sign_flip(&differences);
+    let p = stats::paired_test(of_a, of_b, &differences);
     Column {
         name: name.into(),
         n: a.len(),
@@ -127,17 +129,24 @@ pub fn duel(records: &RecordSet, [a, b]: [Side; 2], options: &Options) -> Result
             .all(|(own, main)| own.runs.len() == main.runs.len() && own.identity != Identity::Conflict)
     });
 
-    let rates = |[a, b]: [&Scored; 2], aspect| a.rates(aspect).zip(b.rates(aspect));
-    let (pass_a, pass_b) = rates(main, Aspect::Pass).expect("only task scores were kept");
-    let others = [
-        ("strict", rates(main, Aspect::Strict).or_else(|| rates(strict?, Aspect::Pass))),
-        ("empty", rates(main, Aspect::Empty)),
+    let counts = |[a, b]: [&Scored; 2], aspect| a.counts(aspect).zip(b.counts(aspect));
+    let aspects = [
+        ("pass", counts(main, Aspect::Pass)),
+        ("strict", counts(main, Aspect::Strict).or_else(|| counts(strict?, Aspect::Pass))),
+        ("empty", counts(main, Aspect::Empty)),
     ];
-    let mut columns = vec![column("pass", &pass_a, &pass_b)];
-    columns.extend(others.into_iter().filter_map(|(name, rates)| rates.map(|(a, b)| column(name, &a, &b))));
+    let mut columns: Vec<_> =
+        aspects.into_iter().filter_map(|(name, counts)| counts.map(|(a, b)| column(name, &a, &b))).collect();
+    let [pass_a, pass_b] = main.map(|scored| scored.rates(Aspect::Pass).expect("only task scores were kept"));
+    // Asking again must not undo the price of an earlier look.
+    let was_a_look = |record: &Arc<Record>| {
+        matches!(&record.result, Product::Duel(duel) if duel.protocol == protocol && duel.sequential)
+            && [a.id, b.id].iter().all(|id| record.inputs.iter().any(|input| input.id == *id))
+    };
+    let sequential = options.has_peeked || records.about(a.id).chain(records.about(b.id)).any(was_a_look);
     let runs = main.map(|scored| scored.runs.len());
     let (reruns, peeking) =
-        (rerun_penalty(runs[0] + runs[1]), if options.has_peeked { super::sequential::FINAL_PENALTY } else { 1.0 });
+        (rerun_penalty(runs[0] + runs[1]), if sequential { super::sequential::FINAL_PENALTY } else { 1.0 });
     adjust(&mut Vec::from_iter(&mut columns), reruns * peeking);
     let verdict = verdict(
         &Column { interval: cautious_interval(&pass_a, &pass_b, reruns), ..columns[0].clone() },
@@ -155,6 +164,7 @@ pub fn duel(records: &RecordSet, [a, b]: [Side; 2], options: &Options) -> Result
             columns,
             signals,
             flipped: flipped(&pass_a, &pass_b, 0..),
+            sequential,
             stopped_early: false,
         },
         protocol: main[0].protocol().clone(),

@@ -123,7 +123,8 @@ impl<'a> Scored<'a> {
         if let Measure::Text(signals) = &self.runs[0].1.measure { Some(signals) } else { None }
     }
 
-    fn counts(&self, aspect: Aspect) -> Option<Vec<[u32; 2]>> {
+    /// For each task, how many samples of all the runs have the aspect, and how many there are.
+    pub fn counts(&self, aspect: Aspect) -> Option<Vec<[u32; 2]>> {
         let of_run = |(_, score): &(_, &Score)| {
             if let Measure::Tasks(tasks) = &score.measure { tasks.counts(aspect) } else { None }
         };

@@ -40,7 +40,7 @@ pub struct Rules {
     pub signers: Option<Vec<String>>,
     /// Other rules for a path, or for a folder of them.
     #[serde(default)]
-    paths: BTreeMap<String, Rules>,
+    pub paths: BTreeMap<String, Rules>,
 }
 
 impl Rules {
@@ -56,7 +56,7 @@ impl Rules {
             Error::input(format!("{name} is not a valid policy")).cause(why).hint("docs/gate.md lists the settings")
         };
         let text = text::decode(bytes, name)?;
-        let File { gate } = toml::from_str(&text).map_err(|error: toml::de::Error| {
+        let File { mut gate } = toml::from_str(&text).map_err(|error: toml::de::Error| {
             let line = error.span().map_or(1, |span| 1 + text[..span.start].matches('\n').count());
             invalid(format!("line {line}: {}", error.message()))
         })?;
@@ -73,13 +73,17 @@ impl Rules {
                 "each entry of `paths` names one file or folder, without wildcards or paths of its own".into(),
             ));
         }
+        // In this form a folder sorts before what lies in it.
+        let tidy =
+            |path: String| path.split('/').filter(|part| !["", "."].contains(part)).collect::<Vec<_>>().join("/");
+        gate.paths = gate.paths.into_iter().map(|(path, rules)| (tidy(path), rules)).collect();
         Ok(gate)
     }
 
     /// The entry for the nearest folder wins, setting by setting.
     #[must_use]
     pub fn for_path(&self, path: &str) -> Self {
-        let covers = |folder: &str| std::path::Path::new(path).starts_with(folder.trim_start_matches("./"));
+        let covers = |folder: &str| std::path::Path::new(path).starts_with(folder);
         let overlay = |outer: Self, inner: Self| Self {
             max_size: inner.max_size.or(outer.max_size),
             margin: inner.margin.or(outer.margin),

@@ -3,6 +3,8 @@
 use statrs::distribution::{Binomial, ContinuousCDF, DiscreteCDF, Normal, StudentsT};
 
 pub const ALPHA: f64 = 0.05;
+/// Five tasks to none has p = 0.0625.
+pub const FEWEST_SIGNIFICANT: usize = 6;
 /// Normal quantiles for a two-sided 5% test and for 80% power.
 const Z_ALPHA: f64 = 1.959_963_984_540_054;
 const Z_POWER: f64 = 0.841_621_233_572_914_3;
@@ -51,6 +53,22 @@ pub fn sign_flip(differences: &[f64]) -> f64 {
             .for_each(|at| chances[at] = (chances[at] + at.checked_sub(size).map_or(0.0, |from| chances[from])) / 2.0);
     }
     steady((2.0 * chances.iter().sum::<f64>()).min(1.0))
+}
+
+/// The test for tasks that are each given as hits and samples. Where the sides have unequal numbers
+/// of samples, equal builds give skewed differences, which the signs alone would take for a gap. So
+/// the gap must then also stand out among the ways of dealing each task's hits to the two sides.
+pub fn paired_test(a: &[[u32; 2]], b: &[[u32; 2]], differences: &[f64]) -> f64 {
+    let p = sign_flip(differences);
+    if p == 1.0 || a.iter().zip(b).all(|(a, b)| a[1] == b[1]) {
+        return p;
+    }
+    let variance = |(a, b): (&[u32; 2], &[u32; 2])| {
+        let [hits, all, of_a, of_b] = [a[0] + b[0], a[1] + b[1], a[1], b[1]].map(f64::from);
+        hits * (all - hits) / (all - 1.0) / (of_a * of_b)
+    };
+    let spread = a.iter().zip(b).map(variance).sum::<f64>().sqrt();
+    p.max(steady(2.0 * Normal::standard().sf(differences.iter().sum::<f64>().abs() / spread)))
 }
 
 /// Student's interval for a mean, with this chance of missing it. One value gives none.
@@ -112,10 +130,9 @@ pub fn holm(p_values: &[f64]) -> Vec<f64> {
 
 /// The gap, in tasks, that the test finds four times in five when tasks differ by these amounts.
 pub fn minimum_detectable_effect(differences: &[f64]) -> f64 {
-    /// Five tasks to none has p = 0.0625.
-    const SMALLEST_SIGNIFICANT: f64 = 6.0;
     let largest = differences.iter().map(|d| d.abs()).filter(|&size| size > 0.0).reduce(f64::max).unwrap_or(1.0);
-    ((Z_ALPHA + Z_POWER) * differences.iter().map(|d| d * d).sum::<f64>().sqrt()).max(SMALLEST_SIGNIFICANT * largest)
+    ((Z_ALPHA + Z_POWER) * differences.iter().map(|d| d * d).sum::<f64>().sqrt())
+        .max(FEWEST_SIGNIFICANT as f64 * largest)
 }
 
 /// Wilson's 95% interval for a rate.

@@ -79,20 +79,20 @@ fn run_missing(repo: &mut Repo, trials: &[Trial; 2], recording: Recording) -> Re
         known.iter().any(Option::is_none) && trials[0].build.artifact().id != trials[1].build.artifact().id;
     let may_stop = has_peeked
         && known.iter().flatten().all(|scored| scored.runs.len() == 1 && scored.identity != Identity::Conflict);
-    let ((order, round), mut rates) = (sequential::order(protocol.battery, protocol.items), [Vec::new(), Vec::new()]);
+    let ((order, round), mut counts) = (sequential::order(protocol.battery, protocol.items), [Vec::new(), Vec::new()]);
     for places in order.chunks(round).take(if may_stop { (order.len() - 1) / round } else { 0 }) {
-        for ((rates, evaluation), known) in rates.iter_mut().zip(&mut evaluations).zip(known) {
-            match known.and_then(|scored| scored.rates(Aspect::Pass)) {
-                Some(known) => rates.extend(places.iter().map(|&place| known[place])),
+        for ((counts, evaluation), known) in counts.iter_mut().zip(&mut evaluations).zip(known) {
+            match known.and_then(|scored| scored.counts(Aspect::Pass)) {
+                Some(known) => counts.extend(places.iter().map(|&place| known[place])),
                 None => {
                     let Measure::Tasks(tasks) = evaluation.run(Some(places))? else { unreachable!("it is no text") };
-                    rates.extend(evidence::rates(&tasks.counts(Aspect::Pass).unwrap_or_default()));
+                    counts.extend(tasks.counts(Aspect::Pass).unwrap_or_default());
                 }
             }
         }
-        let [a, b] = &rates;
+        let [a, b] = &counts.each_ref().map(|counts| evidence::rates(counts));
         let Some(p) = sequential::settled(&duel::differences(a, b)) else { continue };
-        let pass = Column { p, p_adjusted: p, ..duel::column("pass", a, b) };
+        let pass = Column { p, p_adjusted: p, ..duel::column("pass", &counts[0], &counts[1]) };
         let (signals, used) = duel::signal_columns(&all, trials.each_ref().map(|trial| trial.build.artifact().id));
         let scores = known.into_iter().flatten().chain(used).map(|scored| scored.record().as_input(Role::Evidence));
         let flipped = duel::flipped(a, b, order.iter().copied());
@@ -103,6 +103,7 @@ fn run_missing(repo: &mut Repo, trials: &[Trial; 2], recording: Recording) -> Re
                 columns: vec![pass],
                 signals,
                 flipped,
+                sequential: true,
                 stopped_early: true,
             },
             evidence: scores.chain([trials[0].stored_battery.as_input(Role::Battery)]).collect(),

@@ -81,6 +81,16 @@ fn record_results(
             (signals.nll.len(), Some(stand_in.into()), signals.kld.as_ref().map(|_| stand_in.into()));
     }
     let (subject, identity) = build.unwrap_or((&evidence, Identity::PermanentUnverifiable));
+    let is_elsewhere = |record: &Arc<Record>| {
+        record.about() != subject.artifact().id
+            && record.input(Role::Evidence).is_some_and(|input| input.id == evidence.artifact().id)
+    };
+    if build.is_some() && repo.records()?.iter().any(is_elsewhere) {
+        repo.progress.warn(&format!(
+            "{} is on record for another build too; if that is a slip, undo this commit before it is shared",
+            file.display()
+        ));
+    }
     let score = Score { protocol, identity, measure: results.measure };
     // The same outcomes saved another way are the same run, and must not count twice.
     if let Some(known) = repo

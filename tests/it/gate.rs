@@ -285,8 +285,89 @@ fn standings_show_ties_and_the_frontier_and_check_a_document() {
     team.repo
         .run("ledger --check ../README.md")
         .is(1, &["README.md:3: no record gives 90/100 for model", "4 scores found, 1 unsupported"]);
-    team.repo.ok("trace model --reverse").is(0, &["small.gguf"]);
+    team.repo.write("../README.md", "model scores 87%.\n");
+    team.repo.run("ledger --check ../README.md").is(1, &["87%"]);
+    team.build("model", 3, 40);
+    team.repo.write("../README.md", "model scores 80/100.\n");
+    team.repo.run("ledger --check ../README.md").is(1, &["80/100"]);
+    team.repo.ok("trace main:model --reverse").is(0, &["small.gguf"]);
     team.repo.ok("trace small.gguf --mermaid").is(0, &["flowchart", "-->"]);
     team.repo.git("switch -q main");
     assert_eq!(rows("--all")[2], "change:small.gguf 2 true");
+}
+
+#[test]
+fn a_loss_counts_though_the_base_was_scored_on_the_branch() {
+    let team = Team::new("", "");
+    team.repo.git("switch -q main");
+    team.replace("other", 5);
+    team.repo.git("switch -qC change");
+    team.build("other", 6, 30);
+    team.gate().is(0, &["No tasks compare the two"]);
+    team.score("main:other", 80, "");
+    team.gate().is(1, &[WORSE]);
+}
+
+#[test]
+fn trial_runs_are_neither_demanded_nor_dilute_the_test() {
+    let team = Team::new("", "");
+    ["--limit 5", "--limit 80"].iter().for_each(|limit| _ = team.score("model", 80, limit));
+    team.land();
+    team.build("model", 1, 74);
+    assert!(!team.gate().is(1, &[WORSE]).stdout.contains("no score"));
+    team.score("model", 74, "--limit 80");
+    team.gate().is(1, &[WORSE]);
+}
+
+#[test]
+fn a_waiver_covers_no_loss_that_is_found_later() {
+    let team = Team::new("", "");
+    team.replace("model", 1);
+    team.repo.ok("verify model");
+    team.repo.ok("waive model -m Unscored");
+    team.gate().is(0, &["Waived: it has no score"]);
+    team.repo.git("branch unscored");
+    team.score("model", 30, "");
+    team.gate().is(1, &[WORSE]);
+
+    // Nor does a version that landed unscored shield the next.
+    team.repo.git("switch -qC change unscored");
+    team.land();
+    team.build("model", 2, 10);
+    team.gate().is(1, &[WORSE, "80 -> 10 of 100"]);
+}
+
+#[test]
+fn an_anchor_sees_a_replacement_in_two_steps() {
+    let team = Team::new("anchor = \"release\"", "");
+    team.build("model-v2", 1, 30);
+    team.gate().is(0, &[]);
+    team.land();
+    team.repo.ok("rm model");
+    team.repo.git("commit -qm Retire");
+    team.gate().is(1, &[WORSE, "in place of model"]);
+}
+
+#[test]
+fn a_collapse_of_strict_passes_blocks() {
+    let team = Team::new("", "");
+    for (seed, strict) in [(1, 30), (2, 5)] {
+        team.land();
+        team.build("model", seed, 80);
+        let rows: String = (0..40).map(|task| format!("{task},1,{}\n", task < strict)).collect();
+        team.repo.write("../plus.csv", format!("task,outcome,strict\n{rows}"));
+        team.repo.ok("eval model --from ../plus.csv --harness plus");
+    }
+    team.gate().is(1, &[WORSE, "(strict)", "30 -> 5 of 40"]);
+}
+
+#[test]
+fn a_broken_policy_blocks_all_but_its_repair() {
+    let team = Team::new("margn = 1", "");
+    team.set_policy("[gate.paths.\"./modle/\"]\nmax_size = 1");
+    team.gate().is(0, &[]);
+    team.build("model", 1, 80);
+    team.gate().is(1, &["main:scruple.toml", "margn"]);
+    team.land();
+    team.gate().is(0, &["rules for modle, where there is no artifact"]);
 }

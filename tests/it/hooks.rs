@@ -75,5 +75,5 @@ fn the_gate_works_on_a_detached_head_one_commit_deep() {
         repo.git(&format!("-C ../ci fetch -q --depth 1 file://{} {branch}", repo.root.display()));
         repo.git(&format!("-C ../ci {then}"));
     }
-    repo.run("-C ../ci gate --base base").is(1, &["significantly worse", "80 -> 60 of 100"]);
+    repo.run("-C ../ci gate --base base").is(1, &["significantly worse", "80 -> 60 of 100", "This clone is shallow"]);
 }

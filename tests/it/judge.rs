@@ -206,3 +206,46 @@ fn greedy_runs_that_disagree_are_a_conflict() {
     repo.refuses_to("duel main:model model", &["disagree"]);
     repo.run("gate --base main").is(1, &["should agree"]);
 }
+
+#[test]
+fn asking_again_does_not_undo_the_price_of_peeking() {
+    let repo = scored_parrot();
+    replace(&repo, b'y', &[]);
+    // 13 to 4 is just significant at 0.05, and so is not at the 0.04 that the looks leave.
+    let first = repo.json("duel main:model model --run tasks");
+    assert_eq!(json!([first["verdict"], first["sequential"]]), json!(["inconclusive", true]));
+    assert_eq!(repo.json("duel main:model model")["id"], first["id"]);
+}
+
+#[test]
+fn gate_run_scores_what_is_missing_and_exposes_a_forged_record() {
+    use scruple::record::{Measure, Product, Record, Score, Statement};
+    let repo = scored_parrot();
+    replace(&repo, b'y', &BOTH);
+    let file = |id: &str| format!(".scruple/records/{}/{id}.json", &id[..2]);
+    let honest = file(repo.json("eval model --battery tasks")["id"].as_str().unwrap());
+    let mut forged = Statement::clone(&Record::parse(repo.read(&honest), "").unwrap());
+    let Product::Score(Score { measure: Measure::Tasks(tasks), .. }) = &mut forged.result else {
+        panic!("not a task score")
+    };
+    tasks.outcomes.0.fill(true);
+    let forged = Record::new(forged);
+    repo.git("reset -q --hard HEAD~");
+    repo.write(&file(&forged.id().to_string()), forged.bytes());
+    repo.git("add .");
+    repo.git("commit -qm Forge");
+    repo.ok("gate --base main");
+    repo.run("gate --base main --run").is(1, &["significantly worse", "13 -> 4 of 30"]);
+}
+
+#[test]
+fn bisect_scores_only_what_its_search_needs() {
+    let repo = scored_parrot();
+    for (version, letter) in b"xxxxqqqq".iter().enumerate() {
+        parrot(*letter).edited(|model| model.config["version"] = version.into()).write(&repo.path("model"));
+        repo.ok("commit -m Replace");
+    }
+    let found = repo.json("bisect model --run tasks");
+    let scored = found["versions"].as_array().unwrap().iter().filter(|version| !version["column"].is_null()).count();
+    assert!(found["first_worse"] == found["versions"][4]["name"] && scored <= 4, "{found}");
+}

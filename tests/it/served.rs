@@ -191,3 +191,19 @@ fn generated_code_is_not_run_without_a_sandbox() {
     repo.refuses(|repo| repo.run(&format!("eval a --battery code --server {}", server.url)), 4, &["no sandbox"]);
     assert_eq!(server.asked(), 0);
 }
+
+#[test]
+fn one_lucky_sample_does_not_beat_many() {
+    let (repo, server) = with_sums(30);
+    server.solves(|_| true);
+    repo.ok(&format!("{} --samples 1", server.eval("a")));
+    // b slips once in fifteen on half of the tasks, which one sample of an equal build would mostly miss.
+    let mut asked = std::collections::HashSet::new();
+    server.answers(move |request| {
+        let task = task_of(request);
+        reply(&(task + usize::from(task >= 15 || !asked.insert(task))).to_string(), "stop")
+    });
+    repo.ok(&format!("{} --samples 15", server.eval("b")));
+    let duel = repo.json("duel a b");
+    assert_eq!(json!([duel["verdict"], duel["columns"][0]["only_a"]]), json!(["inconclusive", 15]));
+}

@@ -16,6 +16,12 @@ const ANSWER: &[&str] = &["answer", "target", "expected", "output"];
 /// GSM8K puts this between the working and the result.
 const FINAL_MARK: &str = "####";
 
+/// How LaTeX and typographers write the parts of a number.
+const SPELLINGS: [(&str, &str); 6] =
+    [("{,}", ","), ("\\!", ""), ("\\,", ""), ("\\$", "$"), ("\u{2212}", "-"), ("**", "")];
+
+static FRACTION: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new(r"(\B-|)(?:\\[dt]?frac\{)?([0-9.]+)(?:/|\}\{)([0-9]+)").expect("a valid pattern"));
 static NUMBER: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(r"(?:\B-\$?)?(?:[1-9][0-9]{0,2}(?:,[0-9]{3})+\b|[0-9]+|\B\.[0-9]+)(?:\.[0-9]+)?")
         .expect("a valid pattern")
@@ -49,11 +55,30 @@ fn expected_number(answer: &str) -> Option<f64> {
     NUMBER.find(stated).filter(|found| found.len() == stated.len()).and_then(|found| value_of(found.as_str()))
 }
 
-/// The first number after the last mark of a final answer, or else the last number of all.
+/// What the last `\boxed{` encloses.
+fn boxed(reply: &str) -> Option<&str> {
+    let ((_, rest), mut depth) = (reply.rsplit_once("\\boxed{")?, 1);
+    let closes = |letter: char| {
+        depth += i32::from(letter == '{') - i32::from(letter == '}');
+        depth == 0
+    };
+    rest.split(closes).next()
+}
+
+/// The last number or fraction in the box, or else after a mark that has nothing more on its line,
+/// or else in the whole reply.
 fn final_number(reply: &str) -> Option<f64> {
-    let marked = [FINAL_MARK, "\\boxed{"].iter().filter_map(|mark| reply.rfind(mark)).max();
-    let is_on_the_line = |start: usize| NUMBER.find(reply[start..].lines().next()?);
-    value_of(marked.and_then(is_on_the_line).or_else(|| NUMBER.find_iter(reply).last())?.as_str())
+    let reply = SPELLINGS.iter().fold(reply.to_owned(), |reply, (fancy, plain)| reply.replace(fancy, plain));
+    let marked = reply
+        .rsplit_once(FINAL_MARK)
+        .and_then(|(_, rest)| rest.lines().next())
+        .filter(|line| expected_number(line).is_some());
+    let part = boxed(&reply).filter(|inner| NUMBER.is_match(inner)).or(marked).unwrap_or(&reply);
+    let last = NUMBER.find_iter(part).last()?;
+    match FRACTION.captures_iter(part).last().filter(|found| found.get_match().end() >= last.end()) {
+        Some(found) => Some(value_of(&[&found[1], &found[2]].concat())? / value_of(&found[3])?),
+        None => value_of(last.as_str()),
+    }
 }
 
 pub fn prepare(file: &File) -> Result<String> {
@@ -148,6 +173,12 @@ mod tests {
             ("#### 18\nThat took 3 steps", 18.0),
             ("#### Step one\nWe get 12", 12.0),
             (r"\boxed{-2} after 9 tries", -2.0),
+            ("#### Step 1: eggs\n#### 2. Total\nSo **18**", 18.0),
+            (r"\boxed{\$70,\!000} or \boxed{70{,}000 \text{ eggs}} in 2 days", 70_000.0),
+            ("It is \u{2212}5", -5.0),
+            (r"\boxed{-\frac{1}{2}}", -0.5),
+            ("so 3/4", 0.75),
+            ("6/2 = 3", 3.0),
             ("about .5", 0.5),
             ("pick 1,2,3", 3.0),
         ];

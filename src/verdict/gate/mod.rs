@@ -1,10 +1,13 @@
 //! Decides whether a changed artifact may land, by recomputing verdicts from records.
 
+mod contest;
+
 use std::sync::Arc;
 
 use serde::Serialize;
 
-use super::duel;
+pub use contest::Contest;
+
 use super::evidence::{self, Scored, Scores};
 use super::policy::Rules;
 use crate::record::*;
@@ -17,6 +20,8 @@ pub struct Rival<'a> {
     pub record: Arc<Record>,
     /// As they stood before the change, which therefore cannot make the rival look worse.
     pub records: &'a RecordSet,
+    /// Whether the changed build must answer each of its scores.
+    pub is_binding: bool,
 }
 
 /// One path, after the change.
@@ -30,17 +35,6 @@ pub struct Case<'a> {
     pub name: &'a dyn Fn(ArtifactId) -> String,
 }
 
-/// The paired outcomes under one protocol. A is the changed build and B is its rival.
-#[derive(Debug, Serialize)]
-pub struct Contest {
-    pub against: String,
-    pub protocol: ProtocolId,
-    pub battery: String,
-    pub verdict: Verdict,
-    #[serde(flatten)]
-    pub column: Column,
-}
-
 #[derive(Debug, Serialize)]
 pub struct Block {
     pub reason: String,
@@ -48,6 +42,9 @@ pub struct Block {
     pub command: String,
     #[serde(skip)]
     pub is_waivable: bool,
+    /// The runs that show a loss. A waiver that is older than any of them does not lift it.
+    #[serde(skip)]
+    runs: Vec<RecordId>,
     /// A rival's record, and its score that the changed build lacks.
     #[serde(skip)]
     pub missing: Option<[Arc<Record>; 2]>,
@@ -55,7 +52,7 @@ pub struct Block {
 
 impl Block {
     pub fn firm(reason: impl Into<String>, command: impl Into<String>) -> Self {
-        Self { reason: reason.into(), command: command.into(), is_waivable: false, missing: None }
+        Self { reason: reason.into(), command: command.into(), is_waivable: false, runs: Vec::new(), missing: None }
     }
 }
 
@@ -72,12 +69,6 @@ pub struct Ruling {
     /// The blocks that a waiver lifts, and the reasons that waivers give.
     pub waived: Vec<Block>,
     pub waivers: Vec<String>,
-}
-
-/// Whether a score under `new` may stand in for one under `old`, if both sides have it: only the
-/// programs may differ, never the tasks or how they are asked.
-fn succeeds(new: &Protocol, old: &Protocol) -> bool {
-    *old == Protocol { runtime: old.runtime.clone(), scorer: old.scorer.clone(), ..new.clone() }
 }
 
 impl Case<'_> {
@@ -144,90 +135,6 @@ impl Case<'_> {
         })
     }
 
-    fn lacks(&self, rival: &Rival, theirs: &Scored, reason: String) -> Block {
-        let (protocol, parameters) = (theirs.protocol(), &theirs.record().parameters);
-        let how = match serde_json::from_value::<crate::eval::Options>(parameters["options"].clone()) {
-            Ok(options) => {
-                let server = if theirs.identity == Identity::Verified { "" } else { " --server URL" };
-                format!(" --battery {}{}{server}", quoted(&(self.name)(protocol.battery)), options.arguments())
-            }
-            Err(_) => format!(
-                " --from FILE{}",
-                parameters["harness"].as_str().map_or(String::new(), |label| format!(" --harness {}", quoted(label)))
-            ),
-        };
-        Block {
-            command: self.command("eval", &how),
-            missing: Some([rival.record.clone(), theirs.record().clone()]),
-            ..self.waivable(reason)
-        }
-    }
-
-    fn against(&self, rival: &Rival, ours: &Scores, ruling: &mut Ruling) {
-        let (mut contests, later) = (Vec::new(), evidence::scores(self.records, rival.record.about()));
-        for (protocol, theirs) in &evidence::scores(rival.records, rival.record.about()) {
-            let (conditions, battery) = (theirs.protocol(), (self.name)(theirs.protocol().battery));
-            let is_as_sure = |scored: &Scored| scored.identity >= theirs.identity && self.counts(scored);
-            let pair = match (ours.get(protocol), theirs.signals()) {
-                (Some(own), _) => Some((own, theirs)),
-                // Text decides nothing, so any score on the same text will do, whatever its tokens or reference.
-                (_, Some(_)) => ours
-                    .values()
-                    .filter(|own| own.protocol().battery == conditions.battery)
-                    .max_by_key(|own| own.identity)
-                    .map(|own| (own, theirs)),
-                _ => ours
-                    .iter()
-                    .filter(|(_, own)| succeeds(own.protocol(), conditions))
-                    .find_map(|(id, own)| Some((own, later.get(id).filter(|again| is_as_sure(again))?))),
-            };
-            let reason = match pair {
-                None => {
-                    format!("it has no score under protocol {} ({battery}), which {} has", protocol.short(), rival.name)
-                }
-                Some((own, theirs)) if [own.identity, theirs.identity].contains(&Identity::Conflict) => {
-                    ruling.blocks.push(self.waivable(format!("runs on {battery} that should agree do not")));
-                    continue;
-                }
-                Some((own, _)) if !is_as_sure(own) => {
-                    format!(
-                        "its score on {battery} is only {}, which is weaker than that of {} or than the policy takes",
-                        variant_name(&own.identity),
-                        rival.name
-                    )
-                }
-                Some((own, theirs)) => {
-                    if let Some((a, b)) = own.rates(Aspect::Pass).zip(theirs.rates(Aspect::Pass)) {
-                        let [least, _] = duel::cautious_interval(&a, &b, duel::rerun_penalty(own.runs.len() + 1));
-                        let (against, verdict, column) =
-                            (rival.name.clone(), Verdict::Inconclusive, duel::column("pass", &a, &b));
-                        contests.push((
-                            Contest { against, protocol: own.protocol().id(), battery, verdict, column },
-                            least,
-                        ));
-                    }
-                    continue;
-                }
-            };
-            ruling.blocks.push(self.lacks(rival, theirs, reason));
-        }
-        // Reruns are not penalised here: that would make a loss harder to show, which helps whoever reruns.
-        duel::adjust(&mut contests.iter_mut().map(|(contest, _)| &mut contest.column).collect::<Vec<_>>(), 1.0);
-        for (mut contest, least) in contests {
-            contest.verdict = duel::verdict(&contest.column, self.rules.margin);
-            let (rival, battery) = (&rival.name, &contest.battery);
-            if contest.verdict == Verdict::BBetter {
-                ruling.blocks.push(self.waivable(format!("it is significantly worse than {rival} on {battery}")));
-            } else if let Some(margin) = self.rules.margin.filter(|margin| least <= -margin) {
-                ruling.blocks.push(self.waivable(format!(
-                    "{battery} cannot rule out a loss of {:.1} points against {rival}, and the margin is {margin}",
-                    -least
-                )));
-            }
-            ruling.contests.push(contest);
-        }
-    }
-
     /// KLD alone never blocks: it only asks for tasks.
     fn divergence(&self, ours: &Scores) -> Option<Block> {
         let (level, counted) = (self.rules.kld_needs_tasks?, || {
@@ -259,16 +166,18 @@ impl Case<'_> {
             }));
         }
         ruling.blocks.extend(self.findings());
-        self.rivals
-            .iter()
-            .filter(|rival| rival.record.about() != self.head.id)
-            .for_each(|rival| self.against(rival, &ours, &mut ruling));
+        self.contest(&ours, &mut ruling);
         let reason = |record: &Arc<Record>| {
             if let Product::Waiver(waiver) = &record.result { Some(waiver.reason.clone()) } else { None }
         };
         ruling.waivers = self.records.about(self.head.id).filter_map(reason).collect();
-        (ruling.waived, ruling.blocks) =
-            ruling.blocks.into_iter().partition(|block| block.is_waivable && !ruling.waivers.is_empty());
+        let lifts = |block: &Block, waiver: &Arc<Record>| {
+            reason(waiver).is_some()
+                && block.runs.iter().all(|&run| waiver.inputs.iter().any(|input| input.record == run))
+        };
+        let is_waived =
+            |block: &Block| block.is_waivable && self.records.about(self.head.id).any(|waiver| lifts(block, waiver));
+        (ruling.waived, ruling.blocks) = ruling.blocks.into_iter().partition(is_waived);
         ruling
     }
 }
