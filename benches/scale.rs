@@ -116,6 +116,13 @@ fn write_history(folder: &Path, artifacts: usize) {
 fn history(artifacts: usize) -> [f64; 5] {
     let folder = repository();
     write_history(folder.path(), artifacts);
+    if artifacts == 1000 {
+        let page = Path::new(env!("CARGO_TARGET_TMPDIR")).join("large-report.html");
+        println!(
+            "report of 1,000 builds: {:.2} s",
+            seconds(folder.path(), SCRUPLE, &format!("report -o {}", page.display()))
+        );
+    }
     COMMANDS.map(|arguments| {
         let mut runs = [(); 3].map(|()| seconds(folder.path(), SCRUPLE, arguments));
         runs.sort_by(f64::total_cmp);

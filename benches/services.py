@@ -86,7 +86,9 @@ class Island:
         ]
         put = ["curl", "--silent", "--show-error", *signed, "-X", "PUT"]
         self.ask([*put, f"{S3_URL}/{BUCKET}"])
-        self.ask([*put, "--fail", "--data", "ready", f"{S3_URL}/{BUCKET}/ready"])
+        # A small object is kept inline. Only a large one waits until the volumes are ready.
+        (self.folder / "ready").write_bytes(bytes(20 << 20))
+        self.ask([*put, "--fail", "--upload-file", "ready", f"{S3_URL}/{BUCKET}/ready"])
 
 
 @contextmanager

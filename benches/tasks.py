@@ -106,6 +106,7 @@ def programs(targets: Targets) -> None:
                 runs = (found[f"HumanEval/{task}"][0] for task in range(len(found)))
                 expected = [one["base_status"] == one["plus_status"] == "pass" for one in runs]
             print(f"{kind}, {sum(expected)} passes: scruple {ours}, its own harness {theirs}")
+            targets.at_least("  passes, without which agreement shows little", sum(expected), 10)
             targets.at_most("  tasks that differ", differing(answer(folder, *own)["outcomes"], expected), 0)
             targets.at_least("  speed-up", theirs.seconds / ours.seconds, 2)
 

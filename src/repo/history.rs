@@ -3,6 +3,8 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
+use rayon::prelude::*;
+
 use super::git::fields;
 use super::path::{RECORDS_FOLDER, SIDECAR_SUFFIX};
 use super::snapshot::parse_sidecar;
@@ -67,21 +69,19 @@ impl Repo {
                 files.push((entries.len() - 1, fields.next().unwrap_or_default(), [before, after]));
             }
         }
-        let mut blobs = self.git.blobs(&files.iter().flat_map(|(_, _, ids)| *ids).collect::<Vec<_>>())?.into_iter();
-        for (entry, name, _) in files {
-            let [before, after] = [(); 2].map(|()| blobs.next().unwrap_or_default());
-            if let Some(path) = RepoPath::of_sidecar(name) {
-                let [before, after] = [before, after].map(|bytes| parse_sidecar(bytes, name).ok().flatten());
-                entries[entry].edits.extend((before.is_some() || after.is_some()).then_some(Edit {
-                    path,
-                    before,
-                    after,
-                }));
-            } else if before.is_empty() {
-                entries[entry]
-                    .findings
-                    .extend(Record::parse(after, name).ok().filter(|record| record.artifact().is_none()).map(Arc::new));
-            }
+        let mut blobs = self.git.blobs(&files.iter().flat_map(|(_, _, ids)| *ids).collect::<Vec<_>>())?;
+        let parse = |(&(entry, name, _), sides): (&(usize, &str, _), &mut [Vec<u8>])| {
+            let [before, after] = [0, 1].map(|side| std::mem::take(&mut sides[side]));
+            let Some(path) = RepoPath::of_sidecar(name) else {
+                let added = before.is_empty().then(|| Record::parse(after, name).ok()).flatten();
+                return (entry, None, added.filter(|record| record.artifact().is_none()).map(Arc::new));
+            };
+            let [before, after] = [before, after].map(|bytes| parse_sidecar(bytes, name).ok().flatten());
+            (entry, (before.is_some() || after.is_some()).then_some(Edit { path, before, after }), None)
+        };
+        for (entry, edit, finding) in files.par_iter().zip(blobs.par_chunks_mut(2)).map(parse).collect::<Vec<_>>() {
+            entries[entry].edits.extend(edit);
+            entries[entry].findings.extend(finding);
         }
         Ok(entries)
     }

@@ -15,6 +15,13 @@ CONVERTER = ROOT / "target/oracles/llama.cpp/convert_hf_to_gguf.py"
 SCRUPLE = ROOT / "target/release/scruple"
 sys.path[:0] = [str(ROOT / "golden"), str(ROOT / "benches")]
 
+CONVERT_EACH = """
+import json, os, runpy, sys
+sys.path.insert(0, os.path.dirname(sys.argv[1]))
+main = runpy.run_path(sys.argv[1])["main"]
+for sys.argv[1:] in json.loads(sys.argv[2]):
+    main()
+"""
 IDENTITY = {
     f"GIT_{role}_{field}": value
     for role in ("AUTHOR", "COMMITTER")
@@ -49,8 +56,10 @@ class Repo:
         done = self.run(LLAMA / f"llama-{program}", *arguments.split(), *more)
         return done.stdout + done.stderr
 
-    def convert_with_llama(self, model, output, dtype, *more):
-        self.run(sys.executable, CONVERTER, model, "--outfile", output, "--outtype", dtype, *more)
+    def convert_with_llama(self, *jobs):
+        """Each job is a model, an output, a type and any other arguments. They share one slow start."""
+        lines = [[model, "--outfile", output, "--outtype", dtype, *more] for model, output, dtype, *more in jobs]
+        self.run(sys.executable, "-c", CONVERT_EACH, CONVERTER, json.dumps(lines, default=str))
 
     def check_forward(self, cases):
         """Runs the Rust test that compares logits, on a folder of cases."""

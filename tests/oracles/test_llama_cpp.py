@@ -41,7 +41,7 @@ def builds(repo):
 
 
 def test_conversion_gives_the_stock_tensors_and_keys(repo, builds):
-    repo.convert_with_llama("chat", "stock.gguf", "bf16")
+    repo.convert_with_llama(("chat", "stock.gguf", "bf16"))
     assert tensors(repo / "bf16.gguf") == tensors(repo / "stock.gguf")
     assert_same_keys(repo / "bf16.gguf", repo / "stock.gguf", "llama.", "tokenizer.")
 
@@ -85,7 +85,7 @@ def test_stock_builds_verify_in_scruple_or_else_in_llama_cpp(repo, tmp_path):
     # The converter cannot read the attention masks in the published file.
     AutoModelForCausalLM.from_pretrained(repo / "gpt2").save_pretrained(tmp_path)
     shutil.copy(repo / "gpt2/tokenizer.json", tmp_path)
-    repo.convert_with_llama(tmp_path, "gpt2.gguf", "f16")
+    repo.convert_with_llama((tmp_path, "gpt2.gguf", "f16"))
     for dtype in ("Q4_K_M", "TQ2_0"):
         repo.llama("quantize", f"gpt2.gguf gpt2-{dtype}.gguf {dtype}")
     repo.scruple("add gpt2-Q4_K_M.gguf --parent gpt2")
@@ -136,14 +136,18 @@ def test_every_architecture_runs_from_a_stock_gguf(repo, tmp_path):
         model = forward.build(model_type, changes | plain.get(name, {}), 600 if uses_pieces else 49152)
         model.save_pretrained(tmp_path / name)
         with_sentencepiece(tmp_path / name) if uses_pieces else with_bpe(repo, tmp_path / name)
-        own_path, stock_path = tmp_path / "cases" / f"own-{name}", tmp_path / "cases" / name
+        own_path = tmp_path / "cases" / f"own-{name}"
         repo.scruple(f"convert {tmp_path / name} -o tiny.gguf")
         shutil.copy(repo / "tiny.gguf", own_path)
         forward.write_logits(model, torch.randint(3, 600, (70,)), own_path.with_name(f"own-{name}.safetensors"))
-        # transformers gives this one Qwen's pre-tokenizer, which the converter knows only with Qwen's vocabulary.
-        if name == "qwen3.5-vision":
-            continue
-        repo.convert_with_llama(tmp_path / name, stock_path, "f32", *["--no-mtp"] * (name == "qwen3.5"))
+
+    # transformers gives this one Qwen's pre-tokenizer, which the converter knows only with Qwen's vocabulary.
+    names = [name for name in forward.CASES if name != "qwen3.5-vision"]
+    repo.convert_with_llama(
+        *((tmp_path / name, tmp_path / "cases" / name, "f32", *["--no-mtp"] * (name == "qwen3.5")) for name in names)
+    )
+    for name in names:
+        own_path, stock_path = tmp_path / "cases" / f"own-{name}", tmp_path / "cases" / name
         shutil.copy(f"{own_path}.safetensors", f"{stock_path}.safetensors")
         assert repo.scruple(f"verify {stock_path}")["outcome"] == "PASS"
         # Our build must give the same logits as the stock one, in llama.cpp and in scruple.
@@ -173,7 +177,7 @@ def test_every_architecture_runs_from_a_stock_gguf(repo, tmp_path):
             for build in (own_path, stock_path)
         ]
         assert tokens[0] == tokens[1], name
-        if model_type in ("llama", "mistral"):
+        if forward.CASES[name][0] in ("llama", "mistral"):
             assert_same_keys(own_path, stock_path, "tokenizer.")
     repo.check_forward(tmp_path / "cases")
 

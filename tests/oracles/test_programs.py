@@ -71,6 +71,7 @@ def test_a_server_is_started_and_stopped_and_its_answers_are_judged_again(repo):
     repo.run("pgrep", "-f", str(repo / "served.gguf"), codes=(1,))
     repo.scruple(f"checkout {score['completions']} -o answers.jsonl")
     answers = [json.loads(line) for line in (repo / "answers.jsonl").read_text().splitlines()]
+    assert all(answer["completion"].startswith("    ") for answer in answers)
     assert score["outcomes"] == [
         check_correctness(PROBLEMS[it["task_id"]], it["completion"], 3.0)["passed"] for it in answers
     ]

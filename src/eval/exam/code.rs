@@ -94,16 +94,22 @@ impl Exam for Programs {
     }
 
     fn question(&self, task: usize, is_raw: bool) -> Question {
-        let prompt = self.tasks[task].prompt.clone();
-        if is_raw {
-            Question::Continue { prompt, stop: STOP }
-        } else {
-            Question::Chat { system: Some(SYSTEM), user: prompt }
+        let prompt = &self.tasks[task].prompt;
+        match is_raw {
+            // Many tokenizers join a line break to the indent after it, so a final one says "no indent follows".
+            true => Question::Continue { prompt: prompt.trim_end().into(), stop: STOP },
+            false => Question::Chat { system: Some(SYSTEM), user: prompt.clone() },
         }
     }
 
-    fn completion(&self, _: usize, question: &Question, reply: &Reply) -> String {
-        if matches!(question, Question::Chat { .. }) { fenced(&reply.text).into() } else { reply.text.clone() }
+    fn completion(&self, task: usize, question: &Question, reply: &Reply) -> String {
+        match question {
+            Question::Continue { prompt, .. } => {
+                reply.text.strip_prefix(&self.tasks[task].prompt[prompt.len()..]).unwrap_or(&reply.text)
+            }
+            _ => fenced(&reply.text),
+        }
+        .into()
     }
 
     fn judge(&self, completions: &[(usize, &str)], workshop: &Workshop) -> Result<Vec<bool>> {
