@@ -110,6 +110,15 @@ def programs(targets: Targets) -> None:
             targets.at_most("  tasks that differ", differing(answer(folder, *own)["outcomes"], expected), 0)
             targets.at_least("  speed-up", theirs.seconds / ours.seconds, 2)
 
+        # One endless loop costs both sides its whole time limit, which hides all else.
+        problems = map(json.loads, gzip.decompress((DATA / "HumanEval.jsonl.gz").read_bytes()).splitlines())
+        right = ({"task_id": problem["task_id"], "completion": problem["canonical_solution"]} for problem in problems)
+        (folder / "samples.jsonl").write_text("\n".join(map(json.dumps, right)))
+        ours = run(folder, [SCRUPLE, "eval", "m.gguf", "--from", "samples.jsonl", "--battery", "humaneval"])
+        theirs = run(folder, confined(folder, *peers["humaneval"]))
+        print(f"humaneval, the canonical solutions: scruple {ours}, its own harness {theirs}")
+        targets.at_least("  speed-up", theirs.seconds / ours.seconds, 2)
+
 
 def main() -> None:
     targets, jobs = Targets(), {"lambada": lambada, "programs": programs}

@@ -18,7 +18,8 @@ use crate::record::{Artifact, BlockId, FileEntry};
 use crate::tensor::BLOCK_ELEMENTS;
 use crate::{Error, Fault, IoContext, Result};
 
-const REPAIR_HINT: &str = "run `scruple fsck` to list what is affected; `scruple add` on an intact copy repairs it";
+const REPAIR_HINT: &str =
+    "run `scruple fsck` to list what is affected; `scruple pull --repair`, or `add` on an intact copy, repairs it";
 
 /// A base is a block of floats.
 const MAX_BASE_BYTES: usize = 4 * BLOCK_ELEMENTS;

@@ -342,3 +342,15 @@ fn a_second_size_takes_its_unchanged_tensors_from_the_first() {
     );
     assert_ne!(first["id"], second["id"]);
 }
+
+#[test]
+fn without_a_forward_pass_tensors_are_priced_from_weights_and_the_imatrix() {
+    let (repo, budget) = (model("mellum2", DENSE, 6, &[]), 70_000);
+    let command = format!("quantize model.gguf --size {budget}B --dry-run");
+    repo.ok(&command).is(0, &["no forward pass", "from their weights alone"]);
+    let run = repo.ok(&format!("{command} --imatrix imatrix --json")).is(0, &["from their weights and the imatrix"]);
+    let plan = run.json();
+    assert!(
+        plan["predicted_kld"].is_null() && (budget * 995 / 1000..=budget).contains(&plan["size"].as_u64().unwrap())
+    );
+}
