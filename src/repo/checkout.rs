@@ -89,6 +89,10 @@ impl Repo {
         unsaved(&files, &format!("choose another output path, move that away, or save it with `scruple add {path}`"))
     }
 
+    fn obtain_for(&self, path: &RepoPath, artifact: &Artifact) -> Result<bool> {
+        self.store.obtain(artifact, path.as_str(), self.shares_disk_with_store(path))
+    }
+
     /// Puts each artifact at its path. Nothing is touched unless all of them can be.
     fn bring(&mut self, targets: &[(&RepoPath, &Artifact)], overwrite: Overwrite) -> Result<Vec<Examined>> {
         let examine = |cache: &mut _| {
@@ -102,6 +106,7 @@ impl Repo {
         for ((path, artifact), found) in
             targets.iter().zip(&copies).filter(|((_, artifact), found)| found.id() != Some(artifact.id))
         {
+            self.obtain_for(path, artifact)?;
             self.store.files(artifact, path.as_str())?;
             if overwrite == Overwrite::OnlySaved {
                 at_risk.extend(self.unsaved_files(Some(path), found, Some(artifact), Proof::ReadBack)?);
@@ -140,7 +145,7 @@ impl Repo {
                 }
                 if found.id() == Some(artifact.id)
                     || self.store.has_held(artifact.id)
-                    || self.store.obtain(artifact, path.as_str())?
+                    || self.obtain_for(path, artifact)?
                 {
                     targets.push((path, artifact))
                 } else {

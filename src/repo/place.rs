@@ -57,10 +57,13 @@ pub fn remove_copy(copy: &Copy) -> Result<()> {
 impl Repo {
     /// For a result that will be checked out at `path`. Refuses now if there is no room for it there.
     pub fn intake_for(&self, path: &RepoPath, bytes: u64) -> Result<Intake> {
-        let destination = self.on_disk(path);
-        require_space(&destination, bytes, ROOM_HINT)?;
+        require_space(&self.on_disk(path), bytes, ROOM_HINT)?;
+        Ok(Intake { wants_copy: self.shares_disk_with_store(path), ..Intake::default() })
+    }
+
+    pub(super) fn shares_disk_with_store(&self, path: &RepoPath) -> bool {
         let disk = |path: &Path| path.ancestors().find_map(|folder| folder.metadata().ok()).map(|folder| folder.dev());
-        Ok(Intake { wants_copy: disk(&destination) == disk(self.store.root()), ..Intake::default() })
+        disk(&self.on_disk(path)) == disk(self.store.root())
     }
 
     /// Replaces the files that `old` lists with the artifact's. Returns the bytes written.

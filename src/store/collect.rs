@@ -133,7 +133,7 @@ impl Store {
         if locations.is_empty() {
             return Ok(Vec::new());
         }
-        let batch = Batch::new(&self.root.join("tmp"), 0)?;
+        let batch = Batch::new(&self.temporary_folder()?, 0)?;
         for location in locations {
             batch.write((*location.entry).clone(), &location.encoded()?)?;
             task.advance(location.entry.footprint());

@@ -98,8 +98,7 @@ impl Store {
         }
 
         let bytes = unread.iter().map(|(blob, _)| blob.size()).sum();
-        let temporary = self.root.join("tmp");
-        self.share().and_then(|()| durable::create_folder(&temporary)).and_then(|()| self.share())?;
+        let temporary = self.temporary_folder()?;
         let relatives = Relatives::new(self.index()?.packs().iter().flat_map(|pack| &pack.entries));
         self.require_room(&unread, intake, &relatives)?;
 

@@ -52,6 +52,7 @@ pub struct Store {
     /// Read from the packs on first use, so commands that need no weights never pay for it.
     index: OnceLock<Result<Mutex<Index>>>,
     pending: Mutex<Vec<(Artifact, Pending)>>,
+    last_visit: Mutex<Option<(Arc<remote::Remote>, Index)>>,
     spool: Mutex<Option<spool::Spool>>,
     recent: recent::Recent,
     /// The addresses that missing artifacts are fetched from.
@@ -63,7 +64,7 @@ pub struct Store {
 impl Store {
     /// Creates nothing until something is stored.
     pub fn open(home: &Path, progress: Arc<dyn Progress>) -> Arc<Self> {
-        let (users, index, pending, spool, recent, remotes, is_storing) = Default::default();
+        let (users, index, pending, last_visit, spool, recent, remotes, is_storing) = Default::default();
         let store = Self {
             home: home.into(),
             root: home::root_of(home),
@@ -71,6 +72,7 @@ impl Store {
             users,
             index,
             pending,
+            last_visit,
             spool,
             recent,
             remotes,
@@ -113,6 +115,12 @@ impl Store {
             self.refresh(&mut index).map(|()| Mutex::new(index))
         };
         self.index.get_or_init(load).as_ref().map(lock).map_err(Error::clone)
+    }
+
+    /// A new store has nothing to lock until this folder has been made.
+    fn temporary_folder(&self) -> Result<PathBuf> {
+        let folder = self.root.join("tmp");
+        self.share().and_then(|()| durable::create_folder(&folder)).and_then(|()| self.share()).map(|()| folder)
     }
 
     fn locations(&self, id: BlockId) -> Result<Vec<Location>> {

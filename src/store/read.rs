@@ -80,18 +80,14 @@ impl Location {
         if BlockRef::of(block).id == self.entry.id { Ok(()) } else { Err(self.damaged("does not match its hash")) }
     }
 
-    /// Refuses bytes that are not this encoding.
-    pub(super) fn check(&self, encoded: &[u8], bases: &[Arc<Block>]) -> Result<()> {
-        self.decode_checked(encoded, bases, &mut vec![0; self.entry.size as usize])
-    }
-
-    fn read_into(&self, bases: &[Arc<Block>], block: &mut [u8]) -> Result<()> {
-        self.decode_checked(&self.encoded()?, bases, block)
+    /// The block, unless these bytes are not its encoding.
+    pub(super) fn check(&self, encoded: &[u8], bases: &[Arc<Block>]) -> Result<Vec<u8>> {
+        let mut block = vec![0; self.entry.size as usize];
+        self.decode_checked(encoded, bases, &mut block).map(|()| block)
     }
 
     pub(super) fn read(&self, bases: &[Arc<Block>]) -> Result<Block> {
-        let mut bytes = vec![0; self.entry.size as usize];
-        self.read_into(bases, &mut bytes).map(|()| Block { id: self.entry.id, level: self.entry.level, bytes })
+        Ok(Block { id: self.entry.id, level: self.entry.level, bytes: self.check(&self.encoded()?, bases)? })
     }
 }
 
@@ -130,7 +126,8 @@ impl Store {
     }
 
     fn read_once(&self, id: BlockId, block: &mut [u8]) -> Result<()> {
-        first_sound(id, self.locations(id)?.iter().map(|location| location.read_into(&self.bases(location)?, block)))
+        let read = |location: &Location| location.decode_checked(&location.encoded()?, &self.bases(location)?, block);
+        first_sound(id, self.locations(id)?.iter().map(read))
     }
 
     /// The block list of a file, or `None` if the store does not have the file.
@@ -165,7 +162,7 @@ impl Store {
             self.refresh(&mut *self.index()?)?;
         }
         if !lock(&self.remotes).is_empty() {
-            self.obtain(artifact, name)?;
+            self.obtain(artifact, name, false)?;
         }
         let open = |file: &FileEntry| -> Result<(String, Arc<dyn Blob>)> {
             let name = Files::name_of(name, &file.path);

@@ -1,12 +1,15 @@
-//! A plain copy that is written while a file is stored, for a result that is wanted on disk too.
+//! Plain copies that are written while files are stored or pulled, if they are wanted on disk too.
 //!
-//! It spares verification and checkout from decoding what was encoded a moment ago. Its bytes are
-//! the very ones that were hashed.
+//! They spare verification and checkout from decoding what was in memory a moment ago. Their bytes
+//! are the very ones that were hashed.
 
 use std::collections::HashMap;
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+
+use rayon::prelude::*;
 
 use super::Store;
 use super::durable::Scratch;
@@ -36,7 +39,46 @@ impl Spool {
     }
 }
 
+/// Copies whose blocks come in any order.
+pub(super) struct Filling {
+    spool: Spool,
+    /// For each block that is still to come: the copies that hold it, and where.
+    gaps: Mutex<HashMap<BlockId, Vec<(usize, u64)>>>,
+}
+
+impl Filling {
+    pub fn offer(&self, id: BlockId, bytes: &[u8]) -> Result<()> {
+        let places = lock(&self.gaps).remove(&id);
+        places.into_iter().flatten().try_for_each(|(copy, offset)| self.spool.write_at(copy, offset, bytes))
+    }
+}
+
 impl Store {
+    /// For those of these files whose lists the store has, but not all of their blocks.
+    pub(super) fn begin_copies(&self, files: &[BlockId]) -> Result<Filling> {
+        let earlier = lock(&self.spool).take();
+        let mut spool = earlier.map_or_else(|| Spool::within(&self.temporary_folder()?), Ok)?;
+        let (unused, mut gaps) = (spool.files.values().max().map_or(0, |last| last + 1), HashMap::<_, Vec<_>>::new());
+        for (copy, &file) in (unused..).zip(files) {
+            if let Some(list) = self.list(file)?
+                && !self.has_file(file)?
+            {
+                spool.files.insert(file, copy);
+                list.overlapping(0..list.size())
+                    .for_each(|(offset, block)| gaps.entry(block.id).or_default().push((copy, offset)));
+            }
+        }
+        Ok(Filling { spool, gaps: gaps.into() })
+    }
+
+    /// Fills in the blocks that the store had before.
+    pub(super) fn finish_copies(&self, filling: Filling) -> Result<()> {
+        let rest: Vec<_> = lock(&filling.gaps).keys().copied().collect();
+        rest.into_par_iter().try_for_each(|id| filling.offer(id, &self.block(id)?.bytes))?;
+        *lock(&self.spool) = Some(filling.spool);
+        Ok(())
+    }
+
     pub(super) fn spooled(&self, file: BlockId) -> Option<PathBuf> {
         lock(&self.spool).as_ref().and_then(|spool| Some(spool.path(*spool.files.get(&file)?)))
     }

@@ -179,7 +179,7 @@ fn built_before(repo: &mut Repo, recipe: RecipeId) -> Result<Option<Artifact>> {
     let earlier: Vec<_> = repo.records()?.with_recipe(recipe).filter_map(|record| record.artifact().cloned()).collect();
     for artifact in earlier.into_iter().chain(repo.store.noted(recipe)) {
         // A remote that cannot be reached only means building it again.
-        if repo.store.has(&artifact)? || repo.store.obtain(&artifact, "an earlier build").unwrap_or(false) {
+        if repo.store.has(&artifact)? || repo.store.obtain(&artifact, "an earlier build", false).unwrap_or(false) {
             return Ok(Some(artifact));
         }
     }

@@ -108,7 +108,7 @@ fn unquantized_source(repo: &mut Repo, build: &Stored, model: &Model) -> Result<
         return Ok(None);
     };
     let name = repo.names()?.of_record(&source);
-    if !repo.store.obtain(artifact, &name)? {
+    if !repo.store.obtain(artifact, &name, false)? {
         repo.progress.warn(&format!("no KLD, because the store does not hold the source, {name}"));
         return Ok(None);
     }

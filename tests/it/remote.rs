@@ -49,6 +49,19 @@ fn only_what_is_missing_moves() {
 }
 
 #[test]
+fn a_checkout_joins_the_blocks_that_it_fetches_with_those_that_it_had() {
+    let base = Tiny::with_layers(8).in_bf16();
+    let repo =
+        Sandbox::with(&[("base", &base), ("tuned", &base.edited(|model| model.values(crate::tiny::UP)[0] = 1.0))]);
+    for step in ["remote add origin ../remote", "push", "clone . ../copy --no-checkout", "-C ../copy pull base"] {
+        repo.ok(step);
+    }
+    repo.ok("-C ../copy checkout tuned");
+    assert!(tree(&repo.path("tuned")) == tree(&repo.path("../copy/tuned")));
+    assert!(tree(&repo.path("../copy/.git/scruple/tmp")).is_empty());
+}
+
+#[test]
 fn one_project_cleaning_up_never_harms_another() {
     let (repo, other) = (shared(), Sandbox::with(&[("same", &Tiny::new())]));
     other.ok(&format!("remote add origin {}", repo.path("../remote").display()));

@@ -60,7 +60,7 @@ impl Store {
 
     /// Downloads every pack and decodes every block. Also gives the artifacts that cannot be read from it.
     pub fn check_remote<'a>(&self, remote: &Remote, artifacts: &[&'a Artifact]) -> Result<(Damage, Vec<&'a Artifact>)> {
-        let (scratch, packs) = (crate::store::durable::Scratch::within(&self.root.join("tmp"))?, remote.packs()?);
+        let (scratch, packs) = (crate::store::durable::Scratch::within(&self.temporary_folder()?)?, remote.packs()?);
         let (copy, bytes) =
             (Self::open(scratch.path(), self.progress.clone()), packs.iter().map(|(_, size)| size).sum());
         crate::store::require_space(scratch.path(), bytes, "a check needs room for a copy of the remote")?;
