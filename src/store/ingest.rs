@@ -11,7 +11,7 @@ use super::cut::{self, BlockList, BlockRef, Piece};
 use super::home::{free_space, require_space};
 use super::sketch::Relatives;
 use super::spool::Spool;
-use super::{Store, durable};
+use super::Store;
 use crate::Result;
 use crate::format::{Blob, Container, Files, Layout, weight_paths};
 use crate::parallel::{lock, pipeline};

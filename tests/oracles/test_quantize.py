@@ -145,8 +145,8 @@ def test_codebook_types_are_the_stock_bytes(repo, short):
     options = "--imatrix short.imatrix.gguf --tensor-type 0.attn_output=iq2_xxs --tensor-type 1.attn_output=iq3_s"
     repo.llama("quantize", f"{options} short.gguf theirs.gguf Q8_0")
     programs = STOCK | {"LLAMA_PPL": str(LLAMA / "llama-perplexity")}
-    checks = repo.scruple(f"quantize short {options} --type Q8_0 -o ours.gguf", codes=(3,), **programs)["verification"]
-    assert [check["name"] for check in checks["checks"] if check["outcome"] != "PASS"] == ["norms"]
+    made = repo.scruple(f"quantize short {options} --type Q8_0 -o ours.gguf", **programs)
+    assert made["verification"]["outcome"] == "PASS"
     ours, theirs = tensors(repo / "ours.gguf"), tensors(repo / "theirs.gguf")
     assert all(np.array_equal(ours[name].data, theirs[name].data) for name in ours if "attn_output" in name)
 
