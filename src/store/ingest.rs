@@ -5,13 +5,13 @@ use std::sync::atomic::Ordering;
 
 use sha2::Digest;
 
+use super::Store;
 use super::batch::Batch;
 use super::codec::Content;
 use super::cut::{self, BlockList, BlockRef, Piece};
 use super::home::{free_space, require_space};
 use super::sketch::Relatives;
 use super::spool::Spool;
-use super::Store;
 use crate::Result;
 use crate::format::{Blob, Container, Files, Layout, weight_paths};
 use crate::parallel::{lock, pipeline};
