@@ -60,6 +60,9 @@ impl Git {
         if ids.is_empty() {
             return Ok(Vec::new());
         }
+        // git names an absent side with zeros, and would scan its packs again on failing to find that.
+        let is_absent = |id: &str| id.bytes().all(|digit| digit == b'0');
+        let asked: String = ids.iter().filter(|id| !is_absent(id)).flat_map(|id| [id, "\n"]).collect();
         let args = ["cat-file", "--batch", "--buffer"];
         let mut command = self.command(&args);
         let mut child =
@@ -67,7 +70,7 @@ impl Git {
         let mut input = child.stdin.take().expect("it is piped");
         let output = std::thread::scope(|scope| {
             // If git stops reading, its exit status says why.
-            scope.spawn(move || input.write_all((ids.join("\n") + "\n").as_bytes()));
+            scope.spawn(move || input.write_all(asked.as_bytes()));
             child.wait_with_output().map_err(unavailable)
         })?;
         let mut rest = &output.stdout[..];
@@ -79,7 +82,8 @@ impl Git {
                 None => Some(Vec::new()),
             }
         };
-        ids.iter().map(|_| next()).collect::<Option<_>>().ok_or_else(|| failure(&args, &output.stderr))
+        let blobs = ids.iter().map(|id| if is_absent(id) { Some(Vec::new()) } else { next() });
+        blobs.collect::<Option<_>>().ok_or_else(|| failure(&args, &output.stderr))
     }
 
     /// Runs a command that changes the repository, on exactly `paths` if any are given.

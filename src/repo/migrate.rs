@@ -1,7 +1,11 @@
 //! Imports each version of a model that git-lfs or DVC tracks, from the objects that its clone holds.
 
+use std::fs::File;
+use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
 
+use md5::{Digest, Md5};
+use rayon::prelude::*;
 use serde::Deserialize;
 
 use super::git::{Git, fields};
@@ -11,12 +15,20 @@ use crate::store::durable;
 use crate::{Error, IoContext, Result};
 
 const FETCH: &str = "`git lfs fetch --all` or `dvc fetch --all-commits` there gets them";
+/// DVC 3 keeps its objects here. Earlier versions hashed text with its line ends changed.
+const PLAINLY_HASHED: &str = "files/md5";
 
 /// One file of one version.
 enum Content {
     Bytes(Vec<u8>),
-    /// A file on disk, with its SHA-256 if that is known.
-    Linked(PathBuf, Option<Sha256>),
+    /// A file on disk, with its hash if that is known.
+    Linked(PathBuf, Option<Hash>),
+}
+
+enum Hash {
+    Lfs(Sha256),
+    /// MD5, in hexadecimal.
+    Dvc(String),
 }
 
 /// By their paths within the model.
@@ -137,7 +149,7 @@ impl Tracked {
             let (first, rest) = md5
                 .split_at_checked(2)
                 .filter(|_| md5.trim_end_matches(".dir").bytes().all(|byte| byte.is_ascii_hexdigit()))?;
-            ["files/md5", ""]
+            [PLAINLY_HASHED, ""]
                 .map(|layout| cache.join(layout).join(first).join(rest))
                 .into_iter()
                 .find(|path| path.is_file())
@@ -149,7 +161,9 @@ impl Tracked {
             vec![out]
         };
         let file = |Entry { md5, relpath }| {
-            Some((format!("{place}/{relpath}").trim_matches('/').into(), Content::Linked(object(&md5)?, None)))
+            let object = object(&md5)?;
+            let hash = object.starts_with(cache.join(PLAINLY_HASHED)).then_some(Hash::Dvc(md5));
+            Some((format!("{place}/{relpath}").trim_matches('/').into(), Content::Linked(object, hash)))
         };
         entries.into_iter().map(file).collect()
     }
@@ -160,7 +174,7 @@ impl Tracked {
         )?;
         let name = hash.to_string();
         let object = self.lfs_objects.join(&name[..2]).join(&name[2..4]).join(&name);
-        object.is_file().then_some(Content::Linked(object, Some(hash)))
+        object.is_file().then_some(Content::Linked(object, Some(Hash::Lfs(hash))))
     }
 
     fn is_bookkeeping(&self, inner: &str) -> bool {
@@ -226,14 +240,33 @@ fn lay_out(files: &Contents, folder: &Path) -> Result<()> {
     })
 }
 
-fn require_hashes(files: &Contents, artifact: &Artifact) -> Result<()> {
-    files.iter().try_for_each(|(inner, content)| match content {
-        Content::Linked(object, Some(hash))
-            if artifact.files.iter().any(|file| file.path == *inner && file.sha256 != *hash) =>
-        {
-            Err(Error::damage(format!("{} does not match its hash", object.display())).hint("run `git lfs fsck` there"))
+fn md5_of(path: &Path) -> Result<String> {
+    let (mut file, mut md5) = (BufReader::with_capacity(1 << 20, File::open(path).cannot("open", path)?), Md5::new());
+    loop {
+        let bytes = file.fill_buf().cannot("read", path)?;
+        if bytes.is_empty() {
+            return Ok(hex::encode(md5.finalize()));
         }
-        _ => Ok(()),
+        md5.update(bytes);
+        let used = bytes.len();
+        file.consume(used);
+    }
+}
+
+fn require_hashes(files: &Contents, artifact: &Artifact) -> Result<()> {
+    files.par_iter().try_for_each(|(inner, content)| {
+        let Content::Linked(object, Some(hash)) = content else { return Ok(()) };
+        let (is_damaged, hint) = match hash {
+            Hash::Lfs(hash) => (
+                artifact.files.iter().any(|file| file.path == *inner && file.sha256 != *hash),
+                "run `git lfs fsck` there",
+            ),
+            Hash::Dvc(hash) => (md5_of(object)? != *hash, "remove it and run `dvc fetch --all-commits` there"),
+        };
+        if is_damaged {
+            return Err(Error::damage(format!("{} does not match its hash", object.display())).hint(hint));
+        }
+        Ok(())
     })
 }
 

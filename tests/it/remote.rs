@@ -172,6 +172,21 @@ fn a_good_remote_repairs_the_store() {
     repo.ok("fsck");
 }
 
+fn refuses_damaged_weights(theirs: &Sandbox, import: &str) {
+    for cache in [".git/lfs", ".dvc/cache"].into_iter().filter(|cache| theirs.path(cache).exists()) {
+        let objects = tree(&theirs.path(cache));
+        let largest = objects.values().map(Vec::len).max();
+        for (name, bytes) in objects.iter().filter(|(_, bytes)| Some(bytes.len()) == largest) {
+            let mut damaged = bytes.clone();
+            *damaged.last_mut().unwrap() ^= 1;
+            theirs.write(&format!("{cache}/{name}"), damaged);
+        }
+    }
+    let repo = Sandbox::new();
+    repo.run(import).is(1, &["does not match its hash"]);
+    assert!(!repo.path("model.meta.json").exists());
+}
+
 /// A repository of another tool, with four versions of a model that `track` hands to that tool.
 fn imports_history(track: impl Fn(&Sandbox, &str, Vec<u8>) -> String, finish: impl Fn(&Sandbox, String)) {
     let (repo, theirs, versions) = (Sandbox::new(), Sandbox::bare(), [0, 1, 2, 3].map(|seed| Tiny::new().tuned(seed)));
@@ -190,6 +205,7 @@ fn imports_history(track: impl Fn(&Sandbox, &str, Vec<u8>) -> String, finish: im
     let import = format!("import {} -o model", theirs.path("moved").display());
     repo.ok(&import);
     repo.ok(&import);
+    refuses_damaged_weights(&theirs, &import);
     assert_eq!(repo.git("log --format=%s -- model.meta.json"), "v3\nv2\nv1\nv0\n");
     repo.ok("checkout HEAD~3:model -o ../first");
     assert!(repo.weights("../first") == versions[0].weights && repo.weights("model") == versions[3].weights);
@@ -216,9 +232,9 @@ fn a_model_moves_in_from_git_lfs_with_its_history() {
     imports_history(track, |_, _| ());
 }
 
-/// Puts bytes in DVC's cache. Any name will do for one.
+/// Puts bytes in DVC's cache.
 fn cache(theirs: &Sandbox, bytes: &[u8], suffix: &str) -> String {
-    let name = hex::encode(&sha2::Sha256::digest(bytes)[..16]) + suffix;
+    let name = hex::encode(md5::Md5::digest(bytes)) + suffix;
     theirs.write(&format!(".dvc/cache/files/md5/{}/{}", &name[..2], &name[2..]), bytes);
     name
 }
