@@ -63,7 +63,8 @@ class Repo:
 
     def check_forward(self, cases):
         """Runs the Rust test that compares logits, on a folder of cases."""
-        command = ["cargo", "test", "--locked", "--manifest-path", ROOT / "Cargo.toml", "--test", "it", "logits_match"]
+        build = ["--manifest-path", ROOT / "Cargo.toml", "--config", ROOT / "tests/release-dependencies.toml"]
+        command = ["cargo", "test", "--locked", "--release", *build, "--test", "it", "logits_match"]
         done = self.run(*command, "--", "--nocapture", SCRUPLE_FORWARD_CASES=str(cases))
         figures = [line for line in done.stdout.splitlines() if "off by" in line]
         assert len(figures) == len(list(cases.glob("*.safetensors")))
