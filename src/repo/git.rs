@@ -21,6 +21,9 @@ fn failure(args: &[&str], message: &[u8]) -> Error {
     Error::environment(format!("git {verb} failed")).cause(String::from_utf8_lossy(message).trim())
 }
 
+/// git names the absent side of a change with zeros, however many.
+pub const ABSENT: &str = "0";
+
 /// The NUL-separated fields of git's `-z` output. Names that are not UTF-8 cannot be scruple's.
 pub fn fields(output: &[u8]) -> impl Iterator<Item = &str> {
     output.split(|&byte| byte == 0).map(|field| std::str::from_utf8(field).unwrap_or("\u{fffd}"))
@@ -29,7 +32,7 @@ pub fn fields(output: &[u8]) -> impl Iterator<Item = &str> {
 impl Git {
     fn command(&self, args: &[&str]) -> Command {
         let mut command = Command::new("git");
-        command.current_dir(&self.folder).env("GIT_OPTIONAL_LOCKS", "0").stdin(Stdio::null());
+        command.current_dir(&self.folder).env("GIT_OPTIONAL_LOCKS", "0").env("GIT_FLUSH", "0").stdin(Stdio::null());
         // git's default syncs packs only, so a power cut could lose a commit.
         command.args(["-c", "core.fsync=added,reference", "-c", "core.fsyncMethod=batch"]).args(args);
         command
@@ -60,7 +63,7 @@ impl Git {
         if ids.is_empty() {
             return Ok(Vec::new());
         }
-        // git names an absent side with zeros, and would scan its packs again on failing to find that.
+        // git would scan its packs again each time that it failed to find one of these.
         let is_absent = |id: &str| id.bytes().all(|digit| digit == b'0');
         let asked: String = ids.iter().filter(|id| !is_absent(id)).flat_map(|id| [id, "\n"]).collect();
         let args = ["cat-file", "--batch", "--buffer"];

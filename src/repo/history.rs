@@ -5,12 +5,12 @@ use std::sync::Arc;
 
 use rayon::prelude::*;
 
-use super::git::fields;
+use super::git::{ABSENT, Git, fields};
 use super::path::{RECORDS_FOLDER, SIDECAR_SUFFIX};
 use super::snapshot::parse_sidecar;
 use super::{Repo, RepoPath};
 use crate::Result;
-use crate::record::Record;
+use crate::record::{Record, RecordId};
 
 /// A path's versions, each with the commit that brought it.
 type Line = Vec<(String, Arc<Record>)>;
@@ -31,29 +31,31 @@ pub struct LogEntry {
     pub findings: Vec<Arc<Record>>,
 }
 
-impl Repo {
-    /// Newest first. History may hold files that were broken and mended, so those are passed over.
-    fn walk(&self, selection: &[&str], pathspecs: &[&str]) -> Result<Vec<LogEntry>> {
-        if self.git.commit_id("HEAD")?.is_none() && !selection.contains(&"--all") {
-            return Ok(Vec::new());
-        }
-        let format = "--format=%x01%H%x00%an%x00%aI%x00%s";
-        let options = [
-            "log",
-            "-z",
-            "--raw",
-            "--root",
-            "--no-abbrev",
-            "--no-renames",
-            "--no-follow",
-            "--no-show-signature",
-            "--no-color",
-            format,
-        ];
-        let output = self.git.run(&[&options[..], selection, &["--"], pathspecs].concat())?;
+/// git's list of commits, newest first, each with the files that it changed.
+fn raw_log(git: &Git, selection: &[&str], pathspecs: &[&str]) -> Result<Vec<u8>> {
+    if git.commit_id("HEAD")?.is_none() && !selection.contains(&"--all") {
+        return Ok(Vec::new());
+    }
+    let options = "log -z --raw --root --no-abbrev --no-renames --no-follow --no-show-signature --no-color";
+    let options: Vec<_> = options.split(' ').chain(["--format=%x01%H%x00%an%x00%aI%x00%s"]).collect();
+    git.run(&[&options[..], selection, &["--"], pathspecs].concat())
+}
 
+impl Repo {
+    fn walk(&self, selection: &[&str], pathspecs: &[&str]) -> Result<Vec<LogEntry>> {
+        self.entries_of(&raw_log(&self.git, selection, pathspecs)?)
+    }
+
+    /// A record's file is named by its id, so one that is in memory need not be read from git.
+    fn loaded_record(&self, file: &str) -> Option<&Arc<Record>> {
+        let name = file.strip_prefix(RECORDS_FOLDER)?.rsplit('/').next()?;
+        self.records.as_ref()?.get(RecordId::parse(name.strip_suffix(".json")?)?)
+    }
+
+    /// History may hold files that were broken and mended, so those are passed over.
+    fn entries_of(&self, raw_log: &[u8]) -> Result<Vec<LogEntry>> {
         let (mut entries, mut files) = (Vec::new(), Vec::new());
-        let mut fields = fields(&output).map(|field| field.trim_start_matches('\n'));
+        let mut fields = fields(raw_log).map(|field| field.trim_start_matches('\n'));
         while let Some(field) = fields.next() {
             if let Some(commit) = field.strip_prefix('\u{1}') {
                 let [author, date, subject] = [(); 3].map(|()| fields.next().unwrap_or_default().to_owned());
@@ -66,15 +68,19 @@ impl Repo {
                     findings: Vec::new(),
                 });
             } else if let [_, _, before, after, _] = field.split(' ').collect::<Vec<_>>()[..] {
-                files.push((entries.len() - 1, fields.next().unwrap_or_default(), [before, after]));
+                let name = fields.next().unwrap_or_default();
+                let after = if self.loaded_record(name).is_some() { ABSENT } else { after };
+                files.push((entries.len() - 1, name, [before, after]));
             }
         }
         let mut blobs = self.git.blobs(&files.iter().flat_map(|(_, _, ids)| *ids).collect::<Vec<_>>())?;
         let parse = |(&(entry, name, _), sides): (&(usize, &str, _), &mut [Vec<u8>])| {
             let [before, after] = [0, 1].map(|side| std::mem::take(&mut sides[side]));
             let Some(path) = RepoPath::of_sidecar(name) else {
-                let added = before.is_empty().then(|| Record::parse(after, name).ok()).flatten();
-                return (entry, None, added.filter(|record| record.artifact().is_none()).map(Arc::new));
+                let read =
+                    || self.loaded_record(name).cloned().or_else(|| Record::parse(after, name).ok().map(Arc::new));
+                let added = before.is_empty().then(read).flatten();
+                return (entry, None, added.filter(|record| record.artifact().is_none()));
             };
             let [before, after] = [before, after].map(|bytes| parse_sidecar(bytes, name).ok().flatten());
             (entry, (before.is_some() || after.is_some()).then_some(Edit { path, before, after }), None)
@@ -88,10 +94,17 @@ impl Repo {
 
     /// The commits on this branch that changed an artifact or added a finding. With a path, only
     /// those that concern it, under its earlier names too.
-    pub fn log(&self, path: Option<RepoPath>, limit: Option<usize>) -> Result<Vec<LogEntry>> {
+    pub fn log(&mut self, path: Option<RepoPath>, limit: Option<usize>) -> Result<Vec<LogEntry>> {
         let count = limit.filter(|_| path.is_none()).map(|limit| format!("--max-count={limit}"));
-        let mut entries =
-            self.walk(&Vec::from_iter(count.as_deref()), &[&format!("*{SIDECAR_SUFFIX}"), RECORDS_FOLDER])?;
+        let git = Git::at(&self.root);
+        let (raw, loaded) = std::thread::scope(|scope| {
+            let walking = scope.spawn(|| {
+                raw_log(&git, &Vec::from_iter(count.as_deref()), &[&format!("*{SIDECAR_SUFFIX}"), RECORDS_FOLDER])
+            });
+            let loaded = self.records().map(drop);
+            (walking.join().expect("it does not panic"), loaded)
+        });
+        let mut entries = self.entries_of(&loaded.and(raw)?)?;
         if let Some(mut path) = path {
             let mut versions = HashSet::new();
             for entry in &mut entries {

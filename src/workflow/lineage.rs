@@ -139,7 +139,7 @@ pub fn trace(repo: &mut Repo, typed: &str, reverse: bool) -> Result<Trace> {
 }
 
 /// A path that has no history must at least be tracked.
-fn history(repo: &Repo, path: Option<RepoPath>, limit: Option<usize>) -> Result<Vec<LogEntry>> {
+fn history(repo: &mut Repo, path: Option<RepoPath>, limit: Option<usize>) -> Result<Vec<LogEntry>> {
     let entries = repo.log(path.clone(), limit)?;
     path.filter(|_| entries.is_empty()).iter().try_for_each(|path| repo.tracked(path).map(drop))?;
     Ok(entries)
