@@ -195,7 +195,7 @@ pub struct Log {
 
 pub fn log(repo: &mut Repo, path: Option<RepoPath>, limit: Option<usize>) -> Result<Log> {
     let (entries, sidecars) = (history(repo, path, limit)?, repo.sidecars()?);
-    let (records, names) = (repo.records()?.clone(), repo.names()?);
+    let (records, names) = (repo.records()?.clone(), repo.names_in(&sidecars));
     let edit = |edit: Edit| {
         let change = match (&edit.before, &edit.after) {
             (None, _) => "added",

@@ -67,7 +67,8 @@ fn usual_pair(repo: &Repo, records: &RecordSet) -> Result<Option<[Stored; 2]>> {
             .artifact()
             .is_some_and(|artifact| artifact.kind == Kind::Model && repo.store.has(artifact).unwrap_or(false))
     };
-    let (sidecars, names) = (repo.sidecars()?, repo.names()?);
+    let sidecars = repo.sidecars()?;
+    let names = repo.names_in(&sidecars);
     let mut children: Vec<_> = sidecars.values().collect();
     children.sort_by_key(|record| record.operation != Operation::Merge);
     let pair = children.into_iter().find_map(|child| {

@@ -53,12 +53,15 @@ function lineage() {
     const row = Math.max(heights[column] ?? 0, inputs.length ? Math.min(...inputs.map((place) => place.row)) : 0);
     [places[at], heights[column]] = [{ column, row, x: 10 + column * across, y: 10 + row * down }, row + 1];
   }
-  const [edges, boxes] = [[], []];
+  // A battery that scored hundreds of builds would bury the graph, so its edges show only when lit.
+  const [edges, boxes, uses, mostUses] = [[], [], nodes.map(() => 0), 40];
+  places.forEach((_, at) => nodes[at].inputs.forEach((input) => uses[input]++));
   places.forEach(({ x, y }, at) => {
     const node = nodes[at];
     for (const input of node.inputs.filter((input) => places[input] && !(node.duel && node.subjects.includes(input)))) {
       const [fromX, fromY, toY] = [places[input].x + width, places[input].y + height / 2, y + height / 2];
-      edges.push(make("path", { class: "edge", d: `M${fromX} ${fromY}C${x - 20} ${fromY} ${x - 26} ${toY} ${x} ${toY}` }));
+      const isCrowded = uses[input] > mostUses && input !== node.inputs[0];
+      edges.push(make("path", { class: isCrowded ? "edge crowded" : "edge", d: `M${fromX} ${fromY}C${x - 20} ${fromY} ${x - 26} ${toY} ${x} ${toY}` }));
       marks[at].push(edges.at(-1));
     }
     const label = node.duel ? VERDICTS[node.duel.verdict] ?? node.duel.verdict : clipped(node.name, 24);
