@@ -2,12 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
+use std::io::{Read, Seek};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use serde_json::Value;
+use sha2::Digest;
 
 use super::Hint;
 use crate::record::{BlockId, WeightsId};
@@ -86,6 +88,16 @@ impl DiskBlob {
         Error::input(format!("{name} changed while it was being read"))
             .hint("wait until the program that writes it has finished, then run the command again")
     }
+}
+
+/// The hash of a whole file, in hexadecimal.
+pub(crate) fn hex_digest(file: &mut File, mut hasher: impl Digest) -> std::io::Result<String> {
+    file.rewind()?;
+    let mut buffer = vec![0; 1 << 20];
+    while let read @ 1.. = file.read(&mut buffer)? {
+        hasher.update(&buffer[..read]);
+    }
+    Ok(hex::encode(hasher.finalize()))
 }
 
 pub struct MemoryBlob {

@@ -10,6 +10,7 @@ pub mod output;
 pub mod safetensors;
 mod torch;
 
+pub(crate) use blob::hex_digest;
 pub use blob::{Blob, DiskBlob, Files, MemoryBlob};
 pub use hint::{Choice, Formula, Hint, Source};
 pub use layout::{Container, Layout, Placed, TensorInfo};

@@ -1,7 +1,7 @@
 //! The three Hub requests that a download needs.
 
-use std::fs::{self, File, OpenOptions};
-use std::io::{Read, Seek, Write};
+use std::fs::{self, OpenOptions};
+use std::io::{Read, Write};
 use std::path::Path;
 use std::time::Duration;
 
@@ -12,6 +12,7 @@ use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body};
 
 use super::{home, is_commit, variable};
+use crate::format::hex_digest;
 use crate::progress::Task;
 use crate::record::is_safe_path;
 use crate::{Error, IoContext, Result};
@@ -167,8 +168,8 @@ impl Client {
             }
         }
         let found = match listed.hash.len() {
-            64 => digest(&mut file, sha2::Sha256::new()),
-            _ => digest(&mut file, sha1::Sha1::new_with_prefix(format!("blob {}\0", listed.size))),
+            64 => hex_digest(&mut file, sha2::Sha256::new()),
+            _ => hex_digest(&mut file, sha1::Sha1::new_with_prefix(format!("blob {}\0", listed.size))),
         };
         if found.cannot("read", &partial)? != listed.hash {
             fs::remove_file(&partial).cannot("remove", &partial)?;
@@ -176,13 +177,4 @@ impl Client {
         }
         file.sync_all().and_then(|()| fs::rename(&partial, path)).cannot("write", path)
     }
-}
-
-fn digest(file: &mut File, mut hasher: impl Digest) -> std::io::Result<String> {
-    file.rewind()?;
-    let mut buffer = vec![0; 1 << 20];
-    while let read @ 1.. = file.read(&mut buffer)? {
-        hasher.update(&buffer[..read]);
-    }
-    Ok(hex::encode(hasher.finalize()))
 }

@@ -1,7 +1,6 @@
 //! Imports each version of a model that git-lfs or DVC tracks, from the objects that its clone holds.
 
 use std::fs::File;
-use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
 
 use md5::{Digest, Md5};
@@ -10,6 +9,7 @@ use serde::Deserialize;
 
 use super::git::{Git, fields};
 use super::{Added, Commit, Repo, RepoPath};
+use crate::format::hex_digest;
 use crate::record::{Artifact, Sha256, is_safe_path};
 use crate::store::durable;
 use crate::{Error, IoContext, Result};
@@ -240,19 +240,6 @@ fn lay_out(files: &Contents, folder: &Path) -> Result<()> {
     })
 }
 
-fn md5_of(path: &Path) -> Result<String> {
-    let (mut file, mut md5) = (BufReader::with_capacity(1 << 20, File::open(path).cannot("open", path)?), Md5::new());
-    loop {
-        let bytes = file.fill_buf().cannot("read", path)?;
-        if bytes.is_empty() {
-            return Ok(hex::encode(md5.finalize()));
-        }
-        md5.update(bytes);
-        let used = bytes.len();
-        file.consume(used);
-    }
-}
-
 fn require_hashes(files: &Contents, artifact: &Artifact) -> Result<()> {
     files.par_iter().try_for_each(|(inner, content)| {
         let Content::Linked(object, Some(hash)) = content else { return Ok(()) };
@@ -261,7 +248,10 @@ fn require_hashes(files: &Contents, artifact: &Artifact) -> Result<()> {
                 artifact.files.iter().any(|file| file.path == *inner && file.sha256 != *hash),
                 "run `git lfs fsck` there",
             ),
-            Hash::Dvc(hash) => (md5_of(object)? != *hash, "remove it and run `dvc fetch --all-commits` there"),
+            Hash::Dvc(hash) => {
+                let found = hex_digest(&mut File::open(object).cannot("open", object)?, Md5::new());
+                (found.cannot("read", object)? != *hash, "remove it and run `dvc fetch --all-commits` there")
+            }
         };
         if is_damaged {
             return Err(Error::damage(format!("{} does not match its hash", object.display())).hint(hint));
