@@ -1,6 +1,6 @@
 //! Matrix products with a right-hand side that is packed once and used many times.
 //!
-//! Unlike the other kernels, these use fused and bf16 instructions, so their last bits depend on
+//! Unlike the other kernels, these use fused and 16-bit instructions, so their last bits depend on
 //! the processor. They never depend on the number of threads.
 
 use std::ops::Range;
@@ -8,6 +8,7 @@ use std::ops::Range;
 use fearless_simd::{Simd, dispatch, f32x16, prelude::*};
 use rayon::prelude::*;
 
+use super::reduce;
 use super::simd::{level, vectorized};
 use crate::parallel::spans;
 
@@ -17,24 +18,46 @@ const PANEL: usize = 64;
 /// A panel of this many lines stays in the second-level cache.
 const DEPTH_WORDS: usize = 1024;
 const TASK_ROWS: usize = 43 * TILE_ROWS;
+/// No entry of a vector this long passes 16 bits, and no product of two such vectors passes 32.
+const LENGTH: f32 = 32_700.0;
 
 type Tile = [[f32; PANEL]; TILE_ROWS];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Precision {
     Exact,
-    /// Rounds both sides to bf16 where the processor multiplies those twice as fast.
+    /// Rounds both sides to 16 bits where the processor multiplies those twice as fast.
     Fast,
 }
 
-impl Precision {
-    /// How many values share one 32-bit word.
-    fn per_word(self) -> usize {
-        #[cfg(target_arch = "x86_64")]
-        if self == Self::Fast && level().as_avx512().is_some() && is_x86_feature_detected!("avx512bf16") {
-            return 2;
+/// What a 32-bit word of a packed matrix holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Word {
+    Single,
+    Bf16Pair,
+    /// Each stretch of a row is scaled to [`LENGTH`], and rounded to whole numbers.
+    IntegerPair,
+}
+
+impl Word {
+    fn of(precision: Precision) -> Self {
+        match precision {
+            #[cfg(target_arch = "x86_64")]
+            Precision::Fast if level().as_avx512().is_some() => {
+                if is_x86_feature_detected!("avx512bf16") {
+                    Self::Bf16Pair
+                } else {
+                    Self::Single
+                }
+            }
+            #[cfg(target_arch = "x86_64")]
+            Precision::Fast if level().as_avx2().is_some() => Self::IntegerPair,
+            _ => Self::Single,
         }
-        1
+    }
+
+    fn values(self) -> usize {
+        if self == Self::Single { 1 } else { 2 }
     }
 }
 
@@ -69,13 +92,49 @@ impl<'a> View<'a> {
         self.t().rows(columns).t()
     }
 
-    /// Puts word `w` of row `r` at `r * row_step + w * word_step`.
-    fn write_words(self, per_word: usize, words: &mut [f32], row_step: usize, word_step: usize) {
-        #[inline(always)]
-        fn pair(low: f32, high: f32) -> f32 {
-            let rounded = |value: f32| value.to_bits().saturating_add(0x8000);
-            f32::from_bits(rounded(low) >> 16 | rounded(high) & 0xffff_0000)
+    /// The Euclidean length of each row. Squares that underflow are allowed for.
+    fn lengths(self) -> Vec<f32> {
+        let mut squares = vec![self.columns as f32 * f32::MIN_POSITIVE; self.rows];
+        vectorized!(if self.is_transposed {
+            for line in self.values.chunks(self.stride).take(self.columns) {
+                squares.iter_mut().zip(line).for_each(|(sum, value)| *sum += value * value);
+            }
+        } else {
+            for (sum, line) in squares.iter_mut().zip(self.values.chunks(self.stride)) {
+                let row = &line[..self.columns];
+                *sum += reduce::sum_pairs(row, row, |value, _| value * value) as f32;
+            }
+        });
+        squares.into_iter().map(f32::sqrt).collect()
+    }
+
+    /// Puts word `w` of row `r` at `r * steps[0] + w * steps[1]`. Returns what 1 stands for in each row.
+    fn write_words(self, word: Word, words: &mut [f32], steps: [usize; 2]) -> Vec<f32> {
+        if word == Word::IntegerPair {
+            // Adding this leaves the nearest whole number in the lowest bits.
+            const SHIFT: f32 = 1.5 * (1 << 23) as f32;
+            let units: Vec<_> = self.lengths().into_iter().map(|length| length / LENGTH).collect();
+            let factors: Vec<_> = units.iter().map(|unit| unit.recip()).collect();
+            self.write_narrowed(2, words, steps, &factors, |value| (value + SHIFT).to_bits() << 16);
+            return units;
         }
+        let ones = vec![1.0; self.rows];
+        self.write_narrowed(word.values(), words, steps, &ones, |value| value.to_bits().saturating_add(0x8000));
+        ones
+    }
+
+    /// Values that share a word are multiplied by their row's factor, and `narrow` puts them in its upper half.
+    fn write_narrowed(
+        self,
+        per_word: usize,
+        words: &mut [f32],
+        [row_step, word_step]: [usize; 2],
+        factors: &[f32],
+        narrow: impl Fn(f32) -> u32,
+    ) {
+        let pair = |low: f32, high: f32, factor: f32| {
+            f32::from_bits(narrow(low * factor) >> 16 | narrow(high * factor) & 0xffff_0000)
+        };
         const RUN: usize = 64;
         let (lines, length) = if self.is_transposed { (self.columns, self.rows) } else { (self.rows, self.columns) };
         let line = |at: usize, part: Range<usize>| &self.values[at * self.stride..][part];
@@ -89,16 +148,17 @@ impl<'a> View<'a> {
                         first
                     } else if self.is_transposed {
                         let second = if at + 1 < lines { line(at + 1, part.clone()) } else { &zeros[..] };
-                        for ((word, &low), &high) in buffer.iter_mut().zip(first).zip(second) {
-                            *word = pair(low, high);
+                        let pairs = first.iter().zip(second).zip(&factors[part.clone()]);
+                        for (word, ((&low, &high), &factor)) in buffer.iter_mut().zip(pairs) {
+                            *word = pair(low, high, factor);
                         }
                         &buffer[..first.len()]
                     } else {
-                        let (pairs, odd) = first.as_chunks::<2>();
+                        let ((pairs, odd), factor) = (first.as_chunks::<2>(), factors[at]);
                         for (word, &[low, high]) in buffer.iter_mut().zip(pairs) {
-                            *word = pair(low, high);
+                            *word = pair(low, high, factor);
                         }
-                        odd.iter().for_each(|&low| buffer[pairs.len()] = pair(low, 0.0));
+                        odd.iter().for_each(|&low| buffer[pairs.len()] = pair(low, 0.0, factor));
                         &buffer[..first.len().div_ceil(2)]
                     };
                     let (start, step) = match self.is_transposed {
@@ -123,7 +183,9 @@ pub struct Packed {
     /// From `start` on: panels, each with a line of [`PANEL`] words for every word of depth.
     words: Vec<f32>,
     start: usize,
-    per_word: usize,
+    word: Word,
+    /// For each panel and each stretch of its depth, what 1 stands for in each column.
+    units: Vec<Vec<Vec<f32>>>,
     pub rows: usize,
     pub columns: usize,
 }
@@ -131,14 +193,17 @@ pub struct Packed {
 impl Packed {
     pub fn new(matrix: View, precision: Precision) -> Self {
         let View { rows, columns, .. } = matrix;
-        let per_word = precision.per_word();
-        let panel_words = rows.div_ceil(per_word) * PANEL;
+        let word = Word::of(precision);
+        let panel_words = rows.div_ceil(word.values()) * PANEL;
         let mut words = vec![0.0; columns.div_ceil(PANEL) * panel_words + 16];
         let start = words.as_ptr().align_offset(64).min(16);
-        words[start..].par_chunks_exact_mut(panel_words.max(PANEL)).enumerate().for_each(|(panel, words)| {
-            matrix.columns(panel * PANEL..columns.min((panel + 1) * PANEL)).t().write_words(per_word, words, 1, PANEL);
-        });
-        Self { words, start, per_word, rows, columns }
+        let of_panel = |(panel, words): (usize, &mut [f32])| {
+            let panel = matrix.columns(panel * PANEL..columns.min((panel + 1) * PANEL));
+            let stretches = spans(rows, DEPTH_WORDS * word.values()).zip(words.chunks_mut(DEPTH_WORDS * PANEL));
+            stretches.map(|(stretch, words)| panel.rows(stretch).t().write_words(word, words, [1, PANEL])).collect()
+        };
+        let units = words[start..].par_chunks_exact_mut(panel_words.max(PANEL)).enumerate().map(of_panel).collect();
+        Self { words, start, word, units, rows, columns }
     }
 
     /// `left` times this.
@@ -160,7 +225,8 @@ impl Packed {
 
     fn add_within(&self, left: View, factor: f32, sum: &mut [f32], stride: usize, is_lower: bool) {
         assert_eq!(left.columns, self.rows, "the sides of a product must fit");
-        let depth = self.rows.div_ceil(self.per_word);
+        let per_word = self.word.values();
+        let depth = self.rows.div_ceil(per_word);
         let tasks = sum.par_chunks_mut(TASK_ROWS * stride).take(left.rows.div_ceil(TASK_ROWS));
         tasks.enumerate().with_max_len(1).for_each(|(task, sum)| {
             let rows = task * TASK_ROWS..left.rows.min((task + 1) * TASK_ROWS);
@@ -168,10 +234,10 @@ impl Packed {
             let step = depth.min(DEPTH_WORDS) + 16;
             let mut words = vec![0.0; rows.len().next_multiple_of(TILE_ROWS) * step];
             let mut tile = [[0.0; PANEL]; TILE_ROWS];
-            for part in spans(depth, DEPTH_WORDS) {
-                let values = part.start * self.per_word..self.rows.min(part.end * self.per_word);
-                left.rows(rows.clone()).columns(values).write_words(self.per_word, &mut words, step, 1);
-                for columns in spans(self.columns, PANEL) {
+            for (stretch, part) in spans(depth, DEPTH_WORDS).enumerate() {
+                let values = part.start * per_word..self.rows.min(part.end * per_word);
+                let row_units = left.rows(rows.clone()).columns(values).write_words(self.word, &mut words, [step, 1]);
+                for (columns, units) in spans(self.columns, PANEL).zip(&self.units) {
                     let panel = &self.words[self.start + columns.start * depth..];
                     let lines = &panel.as_chunks().0[part.clone()];
                     for block in spans(rows.len(), TILE_ROWS) {
@@ -179,10 +245,12 @@ impl Packed {
                             continue;
                         }
                         let left = std::array::from_fn(|row| &words[(block.start + row) * step..][..part.len()]);
-                        multiply(self.per_word, left, lines, &mut tile);
+                        multiply(self.word, left, lines, &mut tile);
                         vectorized!(for (row, products) in block.zip(&tile) {
-                            for (sum, product) in sum[row * stride..][columns.clone()].iter_mut().zip(products) {
-                                *sum += factor * product;
+                            let (factor, products) = (factor * row_units[row], products.iter().zip(&units[stretch]));
+                            for (sum, (product, unit)) in sum[row * stride..][columns.clone()].iter_mut().zip(products)
+                            {
+                                *sum += factor * (product * unit);
                             }
                         });
                     }
@@ -202,20 +270,32 @@ pub fn rate(precision: Precision) -> f64 {
     (32 * threads * SIZE.pow(3)) as f64 / start.elapsed().as_secs_f64()
 }
 
-fn multiply(per_word: usize, left: [&[f32]; TILE_ROWS], lines: &[[f32; PANEL]], tile: &mut Tile) {
+fn multiply(word: Word, left: [&[f32]; TILE_ROWS], lines: &[[f32; PANEL]], tile: &mut Tile) {
     #[cfg(target_arch = "x86_64")]
-    if let Some(simd) = level().as_avx512() {
-        return match per_word {
-            // SAFETY: words hold two values only where `Precision::per_word` has found the instructions.
-            2 => unsafe { multiply_pairs(left, lines, tile) },
-            _ => simd.vectorize(
+    match (word, level().as_avx512()) {
+        // SAFETY: `Word::of` gives this kind only where it has found the instructions.
+        (Word::Bf16Pair, _) => return unsafe { multiply_bf16(left, lines, tile) },
+        // SAFETY: as above.
+        (Word::IntegerPair, _) => return unsafe { multiply_integers(left, lines, tile) },
+        (Word::Single, Some(simd)) => {
+            return simd.vectorize(
                 #[inline(always)]
                 || multiply_singles::<_, 4>(simd, left, lines, tile),
-            ),
-        };
+            );
+        }
+        (Word::Single, None) => {}
     }
-    debug_assert_eq!(per_word, 1);
+    debug_assert_eq!(word, Word::Single);
     dispatch!(level(), simd => multiply_singles::<_, 1>(simd, left, lines, tile));
+}
+
+/// Spares the kernels a bounds check at each step. `array::map` would not, since it is not inlined there.
+#[inline(always)]
+fn cut_to(len: usize, mut rows: [&[f32]; TILE_ROWS]) -> [&[f32]; TILE_ROWS] {
+    for row in &mut rows {
+        *row = &row[..len];
+    }
+    rows
 }
 
 /// `VECTORS` is how many vectors of sums for each row fit in the registers.
@@ -226,7 +306,7 @@ fn multiply_singles<S: Simd, const VECTORS: usize>(
     lines: &[[f32; PANEL]],
     tile: &mut Tile,
 ) {
-    let left = left.map(|row| &row[..lines.len()]);
+    let left = cut_to(lines.len(), left);
     for first in (0..PANEL / 16).step_by(VECTORS) {
         let zero = f32x16::splat(simd, 0.0);
         let mut sums = [[zero; VECTORS]; TILE_ROWS];
@@ -252,11 +332,11 @@ fn multiply_singles<S: Simd, const VECTORS: usize>(
 
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx512f,avx512bf16")]
-fn multiply_pairs(left: [&[f32]; TILE_ROWS], lines: &[[f32; PANEL]], tile: &mut Tile) {
+fn multiply_bf16(left: [&[f32]; TILE_ROWS], lines: &[[f32; PANEL]], tile: &mut Tile) {
     use std::arch::x86_64::*;
     use std::mem::transmute;
 
-    let left = left.map(|row| &row[..lines.len()]);
+    let left = cut_to(lines.len(), left);
     let mut sums = [[_mm512_setzero_ps(); 4]; TILE_ROWS];
     // SAFETY: each transmute is between vectors or arrays of numbers, for which any bits are valid.
     unsafe {
@@ -273,13 +353,39 @@ fn multiply_pairs(left: [&[f32]; TILE_ROWS], lines: &[[f32; PANEL]], tile: &mut 
     }
 }
 
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx2")]
+fn multiply_integers(left: [&[f32]; TILE_ROWS], lines: &[[f32; PANEL]], tile: &mut Tile) {
+    use std::arch::x86_64::*;
+    use std::mem::transmute;
+
+    let left = cut_to(lines.len(), left);
+    for first in 0..PANEL / 16 {
+        let mut sums = [[_mm256_setzero_si256(); 2]; TILE_ROWS];
+        for (at, line) in lines.iter().enumerate() {
+            // SAFETY: any bits are valid for vectors and arrays of numbers.
+            let right = unsafe { transmute::<[f32; 16], [__m256i; 2]>(line.as_chunks().0[first]) };
+            for row in 0..TILE_ROWS {
+                let pairs = _mm256_set1_epi32(left[row][at].to_bits() as i32);
+                for vector in 0..2 {
+                    sums[row][vector] = _mm256_add_epi32(sums[row][vector], _mm256_madd_epi16(pairs, right[vector]));
+                }
+            }
+        }
+        for row in 0..TILE_ROWS {
+            let sums = [_mm256_cvtepi32_ps(sums[row][0]), _mm256_cvtepi32_ps(sums[row][1])];
+            // SAFETY: as above.
+            tile[row].as_chunks_mut().0[first] = unsafe { transmute::<[__m256; 2], [f32; 16]>(sums) };
+        }
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
 
     #[test]
     fn products_equal_the_definition_in_every_layout() {
-        // Small whole numbers are exact in bf16 too.
         let entry = |row: usize, column: usize| ((row * 7 + column * 13) % 11) as f32 - 5.0;
         let stored = |rows: usize, columns: usize, is_transposed: bool| -> Vec<f32> {
             let at =
@@ -295,8 +401,29 @@ mod tests {
                 let left = if layout & 1 > 0 { View::new(&left, rows).t() } else { View::new(&left, depth) };
                 let right = if layout & 2 > 0 { View::new(&right, depth).t() } else { View::new(&right, columns) };
                 let precision = if layout & 4 > 0 { Precision::Fast } else { Precision::Exact };
-                assert_eq!(Packed::new(right, precision).times(left), expected, "{rows} {depth} {columns} {layout}");
+                // Small whole numbers are exact in bf16 too, but not once they are scaled.
+                let allowed = if Word::of(precision) == Word::IntegerPair { 0.004 * depth as f32 } else { 0.0 };
+                let product = Packed::new(right, precision).times(left);
+                assert_eq!(product.len(), expected.len());
+                for (found, expected) in product.iter().zip(&expected) {
+                    assert!((found - expected).abs() <= allowed, "{rows} {depth} {columns} {layout}: {found}");
+                }
             }
         }
+    }
+
+    #[test]
+    fn fast_products_keep_any_magnitude_and_pass_on_what_is_not_finite() {
+        let square = |row: &[f32]| Packed::new(View::new(row, 1), Precision::Fast).times(View::new(row, row.len()))[0];
+        for size in [1e-15, 1.0, 1e15] {
+            // A lone entry comes nearest to 16 bits, and equal ones all round the same way.
+            let mut lone = vec![0.0; 5000];
+            lone[7] = -size;
+            assert!((square(&lone) / (size * size) - 1.0).abs() < 0.01, "{size}");
+            assert!((square(&[size; 5000]) / (5000.0 * size * size) - 1.0).abs() < 0.01, "{size}");
+        }
+        assert_eq!(square(&[0.0; 3]), 0.0);
+        assert!(square(&[1.0, f32::NAN, 1.0]).is_nan());
+        assert!(!square(&[1.0, f32::INFINITY, 1.0]).is_finite());
     }
 }
