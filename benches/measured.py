@@ -31,7 +31,7 @@ MODELS = {
     "GPT-2": ("openai-community/gpt2", 8, {"Q3_K_M": 0.65, "Q5_K_M": 0.65}),
     "1.7B": ("HuggingFaceTB/SmolLM2-1.7B-Instruct", 8, {"Q4_K_M": 0.60}),
 }
-HIGH_EFFORT_TARGET = 0.50
+HIGH_EFFORT_TARGETS = {"1.7B": {"Q4_K_M": 0.50}}
 
 
 def texts() -> dict[str, str]:
@@ -72,33 +72,32 @@ def make(folder: Path, output: str, command: Command) -> float:
     return float(seconds.read_text())
 
 
-def measure(targets: Targets, name: str, more: list[str], effort: str = "") -> None:
+def measure(targets: Targets, name: str, labels: list[str], is_high: bool) -> None:
     (hub_name, chunks, mixes), folder = MODELS[name], ROOT / "target/measured" / name
     folder.mkdir(parents=True, exist_ok=True)
     run(folder, [SCRUPLE, "init", "."])
     make(folder, "source.gguf", [SCRUPLE, "convert", model(hub_name), "-o", "source.gguf", "--no-verify"])
-    calibration, length = f"{effort}calibration", ["--chunks", "128" if effort else "64"]
+    effort, length = ("high", ["--chunks", "128"]) if is_high else ("normal", ["--chunks", "64"])
+    calibration = f"{effort}-calibration"
     calibrating = make(folder, calibration, [SCRUPLE, "calibrate", "source.gguf", *length, "-o", calibration])
     imatrix, their_start = f"{calibration}/imatrix.gguf", 0.0
-    if (program := os.environ.get("LLAMA_IMATRIX")) and not effort:
-        imatrix, text = "imatrix.gguf", ["-f", "calibration/text.txt", "--parse-special", "--no-escape", *length]
+    if (program := os.environ.get("LLAMA_IMATRIX")) and not is_high:
+        imatrix, text = "imatrix.gguf", ["-f", f"{calibration}/text.txt", "--parse-special", "--no-escape", *length]
         their_start = make(folder, imatrix, [program, "-m", "source.gguf", *text, "-t", THREADS, "-o", imatrix])
 
-    for mix, target in mixes.items():
-        stock = f"{effort}stock-{mix}.gguf"
+    for mix, target in (HIGH_EFFORT_TARGETS.get(name, mixes) if is_high else mixes).items():
+        stock = f"{effort}-stock-{mix}.gguf"
         theirs = make(folder, stock, [QUANTIZE, "--imatrix", imatrix, "source.gguf", stock, mix, THREADS])
         baseline = divergences(folder, stock, chunks)
         print(f"{name} {mix}: stock KLD {baseline}", flush=True)
-        high_target = HIGH_EFFORT_TARGET if name == "1.7B" else target
         builds = {
-            "measured": (["--calibration", calibration], target),
-            "high": (["--calibration", calibration, "--effort", "high"], high_target),
-            "unscaled": (["--calibration", calibration, "--no-rescale"], None),
+            "measured": (["--calibration", calibration, "--effort", effort], target),
+            "unscaled": (["--calibration", calibration, "--effort", effort, "--no-rescale"], None),
             "queue": (["--imatrix", calibration, "--allocator", "queue", "--allow-q3-or-lower", "--free-pins"], None),
             "priced": (["--imatrix", calibration], None),
         }
-        for label in more:
-            (options, most), build = builds[label], f"{label}-{mix}.gguf"
+        for label in labels:
+            (options, most), build = builds[label], f"{effort}-{label}-{mix}.gguf"
             goal = ["--size", f"{(folder / stock).stat().st_size}B", "-o", build, "--no-verify"]
             ours = make(folder, build, [SCRUPLE, "quantize", "source.gguf", *goal, *options])
             ratios = {kind: kld / baseline[kind] for kind, kld in divergences(folder, build, chunks).items()}
@@ -110,12 +109,11 @@ def measure(targets: Targets, name: str, more: list[str], effort: str = "") -> N
 
 
 def main() -> None:
-    """Other arguments add builds: high, unscaled, queue or priced."""
+    """Other arguments are `high`, and the builds: measured (the default), unscaled, queue or priced."""
     targets, words = Targets(), sys.argv[1:]
+    labels = [word for word in words if word not in [*MODELS, "high"]] or ["measured"]
     for name in [word for word in words if word in MODELS] or MODELS:
-        measure(targets, name, ["measured", *(word for word in words if word not in [*MODELS, "high"])])
-        if "high" in words:
-            measure(targets, name, ["high"], effort="high-")
+        measure(targets, name, labels, "high" in words)
     targets.exit()
 
 
