@@ -4,7 +4,7 @@ use std::io::{IsTerminal, Write};
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
+use indicatif::{HumanDuration, ProgressBar, ProgressDrawTarget, ProgressState, ProgressStyle};
 
 use crate::parallel::lock;
 use crate::progress::{Progress, Unit};
@@ -37,11 +37,20 @@ pub fn say(label: &str, message: &str) {
     let _ = writeln!(std::io::stderr(), "{label}: {}", lines.join(&format!("\n{}", " ".repeat(label.len() + 2))));
 }
 
+/// At the mean rate so far. The latest rate would swing, since attention and feed-forward steps differ widely.
+fn time_left(elapsed: Duration, done: u64, total: Option<u64>) -> HumanDuration {
+    let seconds = elapsed.as_secs_f64() * total.unwrap_or(0).saturating_sub(done) as f64 / done as f64;
+    HumanDuration(Duration::try_from_secs_f64(seconds).unwrap_or_default())
+}
+
 impl Progress for Terminal {
     fn begin(&self, label: &str, total: u64, unit: Unit) {
         let amount = if unit == Unit::Bytes { "{bytes}/{total_bytes} {bytes_per_sec}" } else { "{percent}%" };
-        let style = ProgressStyle::with_template(&format!("{{msg}} {{wide_bar}} {amount}, {{eta}} left"))
-            .expect("a valid template");
+        let style = ProgressStyle::with_template(&format!("{{msg}} {{wide_bar}} {amount}, {{left}} left"))
+            .expect("a valid template")
+            .with_key("left", |state: &ProgressState, line: &mut dyn std::fmt::Write| {
+                _ = write!(line, "{:#}", time_left(state.elapsed(), state.pos(), state.len()));
+            });
         let bar = ProgressBar::with_draw_target(Some(total), ProgressDrawTarget::hidden())
             .with_style(style)
             .with_message(printable(label));
@@ -59,7 +68,8 @@ impl Progress for Terminal {
             bar.set_draw_target(ProgressDrawTarget::stderr());
         } else {
             let percent = (100 * bar.position() / bar.length().unwrap_or(1).max(1)).min(100);
-            say(&bar.message(), &format!("{percent}%, {} left", indicatif::HumanDuration(bar.eta())));
+            let left = time_left(bar.elapsed(), bar.position(), bar.length());
+            say(&bar.message(), &format!("{percent}%, {left} left"));
             *due = Some(Instant::now() + LINE_INTERVAL);
         }
     }

@@ -1,18 +1,18 @@
 //! The server that answers for a build: one that scruple starts, or one that is running already.
 
+use std::fs::File;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::time::Duration;
 
-use sha2::Digest;
+use sha2::{Digest, Sha256};
 
 use super::{Setup, Subject};
-use crate::format::{Blob, Description, DiskBlob, gguf};
-use crate::parallel::spans;
-use crate::record::{Identity, Sha256};
+use crate::format::{Description, gguf, hex_digest};
+use crate::record::Identity;
 use crate::runtime::client::Client;
 use crate::runtime::llama::{self, server};
-use crate::{Error, Result};
+use crate::{Error, IoContext, Result};
 
 const DEFAULT_CONTEXT: usize = 8192;
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(900);
@@ -50,26 +50,18 @@ fn is_mapped_as_it_is(path: &Path) -> Option<bool> {
 }
 
 fn identity_of(path: &Path, subject: &Subject) -> Result<Identity> {
-    let Some(size) = path
-        .metadata()
-        .ok()
-        .filter(|file| file.is_file() && path.is_absolute() && !subject.hashes.is_empty())
-        .map(|file| file.len())
-    else {
+    if !path.is_absolute() || !path.is_file() || subject.hashes.is_empty() {
         return Ok(Identity::Declared);
-    };
+    }
     let refuse = |why: String| {
         Error::input(format!("the server is not serving {}", subject.name))
             .cause(why)
             .hint("start it on this build, or leave out --server")
     };
-    let (blob, mut digest) =
-        (DiskBlob { name: path.display().to_string(), path: path.into(), size }, sha2::Sha256::new());
-    spans(size as usize, 1 << 20)
-        .try_for_each(|span| blob.read_vec(span.start as u64, span.len()).map(|bytes| digest.update(bytes)))?;
-    match (subject.hashes.contains(&Sha256(digest.finalize().into())), is_mapped_as_it_is(path)) {
-        (false, _) => Err(refuse(format!("it has loaded {}, which has other bytes", blob.name))),
-        (_, Some(false)) => Err(refuse(format!("it loaded {} before that file was replaced", blob.name))),
+    let digest = File::open(path).and_then(|mut file| hex_digest(&mut file, Sha256::new())).cannot("read", path)?;
+    match (subject.hashes.iter().any(|hash| hash.to_string() == digest), is_mapped_as_it_is(path)) {
+        (false, _) => Err(refuse(format!("it has loaded {}, which has other bytes", path.display()))),
+        (_, Some(false)) => Err(refuse(format!("it loaded {} before that file was replaced", path.display()))),
         (_, Some(true)) if subject.hashes.len() == 1 => Ok(Identity::Verified),
         _ => Ok(Identity::Declared),
     }

@@ -24,7 +24,7 @@ use crate::{Error, Result, text};
 /// Changes whenever the same inputs would give other statistics, or the built-in text changes.
 pub const VERSION: u32 = 1;
 /// The time that one weight takes for one token, in multiply-adds at the rate of a large product.
-const PRODUCTS_PER_WEIGHT: f64 = 6.5;
+const PRODUCTS_PER_WEIGHT: f64 = 5.0;
 const CONTEXT: usize = 512;
 /// A text that falls short of the chunks asked for is still used, if it has this many.
 const FEWEST_CHUNKS: usize = 4;
