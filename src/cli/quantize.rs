@@ -243,7 +243,7 @@ pub struct Damage {
     /// The text to measure on [default: a small built-in one]
     #[arg(long, value_name = "REF")]
     battery: Option<String>,
-    /// The type of every matrix in the baseline
+    /// The type of every layer's matrices in the baseline
     #[arg(long, value_name = "TYPE", default_value = "Q5_K", value_parser = quantize::writable_type)]
     base: Dtype,
     /// The type that each group drops to in turn

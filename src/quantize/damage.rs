@@ -1,4 +1,4 @@
-//! The teacher's builds: every matrix at one type, and then each group in turn at a lower one.
+//! The teacher's builds: every layer's matrices at one type, and then each group in turn at a lower one.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -9,7 +9,7 @@ use super::imatrix::{self, mean};
 use super::mix::fitting;
 use super::{Combine, Inputs, Rounding, Weighting, class, encode, gnom, measured, queue};
 use crate::format::output::OutputTensor;
-use crate::format::{Files, Tensor, gguf};
+use crate::format::{Files, Tensor, TensorInfo, gguf};
 use crate::tensor::{BLOCK_ELEMENTS, Dtype, layer_of};
 use crate::workshop::{Shelf, Workshop};
 use crate::{Error, Result};
@@ -29,6 +29,11 @@ pub struct Teacher {
     baseline: HashMap<String, Tensor>,
 }
 
+/// The embedding and the output are never lowered, so their error would only add noise to each label.
+fn is_in_baseline(info: &TensorInfo) -> bool {
+    gguf::takes_main_type(info) && info.name.starts_with("blk.")
+}
+
 impl Teacher {
     /// `files` are the model, and then a calibration if `is_calibrated`, or else any imatrices.
     pub fn open(files: &[Files], is_calibrated: bool, types: [Dtype; 2]) -> Result<Self> {
@@ -45,9 +50,7 @@ impl Teacher {
         let rounding = is_calibrated.then_some(Rounding { effort: Default::default(), rescales: false });
         let inputs = Inputs::open(files, Weighting { imatrix_method: Combine::Max, rounding }, f64::INFINITY)?;
         let is_lowered = |Tensor { info, .. }: &Tensor| {
-            gguf::takes_main_type(info)
-                && info.name.starts_with("blk.")
-                && fitting(types[0], info.row_len()) != fitting(types[1], info.row_len())
+            is_in_baseline(info) && fitting(types[0], info.row_len()) != fitting(types[1], info.row_len())
         };
         let tensors = inputs.source.model.tensors().iter().enumerate().filter(|(_, tensor)| is_lowered(tensor));
         let unit = |members: Vec<(usize, &Tensor)>| {
@@ -73,7 +76,7 @@ impl Teacher {
         let (source, mut tensors) = (&self.inputs.source, Vec::new());
         let shelf = workshop.shelf(if self.baseline.is_empty() { source.model.bytes() / 2 } else { 0 })?;
         for tensor @ Tensor { info, .. } in source.model.tensors() {
-            if gguf::takes_main_type(info) && !self.baseline.contains_key(&info.name) {
+            if is_in_baseline(info) && !self.baseline.contains_key(&info.name) {
                 self.baseline.insert(info.name.clone(), self.encode(tensor, self.types[0], &shelf)?);
             }
             let tensor = match unit.filter(|&unit| self.units[unit].tensors.contains(&info.name)) {
