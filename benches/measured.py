@@ -14,11 +14,13 @@ import subprocess
 import sys
 from pathlib import Path
 
-from harness import ORACLES, ROOT, SCRUPLE, Command, Targets, model, run
+from harness import ENVIRONMENT, ORACLES, ROOT, SCRUPLE, Command, Targets, model, run
 
 DATA = Path(os.environ["DATA"])
 PERPLEXITY = os.environ.get("LLAMA_PPL", ORACLES / "llama/bin/llama-perplexity")
 QUANTIZE = ORACLES / "llama/bin/llama-quantize"
+# The queue may choose types that only llama-quantize encodes.
+ENVIRONMENT["LLAMA_QUANTIZE"] = str(QUANTIZE)
 THREADS = str(os.cpu_count())
 # For each model: its Hub name, the chunks of each text, and the target for each stock mix.
 MODELS = {
