@@ -1,6 +1,9 @@
 //! Exponentials and logarithms from plain arithmetic, so that loops over them vectorize and give
 //! the same bits everywhere.
 
+/// Adding this to a small number leaves the nearest whole one in the lowest bits, and subtracting it again gives that.
+pub(super) const ROUNDER: f32 = 12_582_912.0;
+
 /// Evaluates a polynomial whose highest coefficient comes first.
 macro_rules! horner {
     ($x:expr; $first:expr $(, $rest:expr)*) => {{
@@ -13,10 +16,9 @@ macro_rules! horner {
 /// `e^x` to about one part in 10^7. It is flat beyond ±87, and NaN stays NaN.
 #[inline(always)]
 pub fn exp(x: f32) -> f32 {
-    const ROUND: f32 = 12_582_912.0;
     let x = x.clamp(-87.0, 87.0);
-    let shifted = x * std::f32::consts::LOG2_E + ROUND;
-    let whole = shifted - ROUND;
+    let shifted = x * std::f32::consts::LOG2_E + ROUNDER;
+    let whole = shifted - ROUNDER;
     // ln 2 in two parts, the first with few enough bits to multiply exactly.
     let rest = x - whole * 0.693_359_4 + whole * 2.121_944_4e-4;
     let power = f32::from_bits(shifted.to_bits().wrapping_add(127) << 23);

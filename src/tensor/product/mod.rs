@@ -9,6 +9,7 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
+use super::math::ROUNDER;
 use super::reduce;
 use super::simd::vectorized;
 use crate::parallel::spans;
@@ -67,8 +68,7 @@ impl<'a> View<'a> {
             }
         } else {
             for (sum, line) in squares.iter_mut().zip(self.values.chunks(self.stride)) {
-                let row = &line[..self.columns];
-                *sum += reduce::sum_pairs(row, row, |value, _| value * value) as f32;
+                *sum += reduce::energy(&line[..self.columns]) as f32;
             }
         });
         squares.into_iter().map(f32::sqrt).collect()
@@ -77,11 +77,9 @@ impl<'a> View<'a> {
     /// Puts word `w` of row `r` at `r * steps[0] + w * steps[1]`. Returns what 1 stands for in each row.
     fn write_words(self, word: Word, words: &mut [f32], steps: [usize; 2]) -> Vec<f32> {
         if word == Word::IntegerPair {
-            // Adding this leaves the nearest whole number in the lowest bits.
-            const SHIFT: f32 = 1.5 * (1 << 23) as f32;
             let units: Vec<_> = self.lengths().into_iter().map(|length| length / LENGTH).collect();
             let factors: Vec<_> = units.iter().map(|unit| unit.recip()).collect();
-            self.write_narrowed(2, words, steps, &factors, |value| (value + SHIFT).to_bits() << 16);
+            self.write_narrowed(2, words, steps, &factors, |value| (value + ROUNDER).to_bits() << 16);
             return units;
         }
         let ones = vec![1.0; self.rows];

@@ -5,6 +5,7 @@ use half::f16;
 use super::fitted::Fitted;
 use super::schemes::pack_small;
 use super::{decode, scale};
+use crate::tensor::math::ROUNDER;
 use crate::tensor::simd::vectorized;
 
 /// Decodes 32 four-bit codes, each with a fifth bit from `high`.
@@ -102,8 +103,7 @@ fn put_scale(block: &mut [u8], d: f32) -> f32 {
 /// The low byte of a small whole number. Unlike a saturating cast, this vectorizes.
 #[inline(always)]
 fn low_byte(whole: f32) -> u8 {
-    const SHIFT_TO_LAST_PLACE: f32 = 12_582_912.0;
-    (whole + SHIFT_TO_LAST_PLACE).to_bits() as u8
+    (whole + ROUNDER).to_bits() as u8
 }
 
 pub fn encode_q8_0(values: &[f32], bytes: &mut [u8]) {

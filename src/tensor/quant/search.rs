@@ -6,12 +6,11 @@
 use fearless_simd::{Simd, f32x16, prelude::*};
 
 use super::iq4::LEVELS;
+use crate::tensor::math::ROUNDER;
 
 pub const LANES: usize = 16;
 pub const MAX_RUN: usize = 32;
 pub const INDICES: [f32; 16] = [0., 1., 2., 3., 4., 5., 6., 7., 8., 9., 10., 11., 12., 13., 14., 15.];
-/// Adding and subtracting this rounds a small number to the nearest whole one.
-const ROUNDER: f32 = 12_582_912.0;
 
 /// The values that a code can stand for, before scaling.
 #[derive(Clone, Copy, PartialEq)]
