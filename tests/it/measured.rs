@@ -80,6 +80,19 @@ fn damage_labels_resume_agree_with_the_calibration_and_steer_the_queue() {
 }
 
 #[test]
+fn the_damage_baseline_quantizes_only_the_layers() {
+    // These layers add nothing to the hidden states, so only the embedding and the output could diverge.
+    let repo = calibrated(&Tiny::with_layers(1).edited(|model| {
+        model.values("model.layers.0.self_attn.o_proj.weight").fill(0.0);
+        model.values("model.layers.0.mlp.down_proj.weight").fill(0.0);
+    }));
+    repo.ok("damage model --calibration calibration --base Q5_0 --drop Q4_0 --chunks 1 --units ffn_down@0");
+    repo.ok("quantize model --type Q5_0 -o whole.gguf --no-verify");
+    let (baseline, whole) = (lines(&repo, "damage.jsonl")[0]["kld"].as_f64().unwrap(), kld(&repo, "whole.gguf"));
+    assert!(baseline.abs() < whole / 100.0, "{baseline} beside {whole}");
+}
+
+#[test]
 fn a_unit_that_fails_twice_is_censored_and_never_imputed() {
     let repo = calibrated(&Tiny::new());
     let command = "damage model --calibration calibration --base Q8_0 --drop Q4_0 --chunks 1 --units ffn_down@0";
