@@ -22,7 +22,7 @@ use crate::workshop::Workshop;
 use crate::{Error, Result, text};
 
 /// Changes whenever the same inputs would give other statistics, or the built-in text changes.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 /// The time that one weight takes for one token, in multiply-adds at the rate of a large product.
 const PRODUCTS_PER_WEIGHT: f64 = 5.0;
 const CONTEXT: usize = 512;
