@@ -41,7 +41,10 @@ class Cost:
 
 
 def run(folder: Path, *commands: Command, allowed: Sequence[int] = (0,)) -> Cost:
-    """Runs commands one after another: their total wall time and their highest peak RSS."""
+    """Runs commands one after another: their total wall time and their highest peak RSS.
+
+    Linux starts a child's peak at its parent's, so this process must never hold a model itself.
+    """
     seconds = peak = 0.0
     for command in commands:
         with tempfile.TemporaryFile() as log:

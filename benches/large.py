@@ -8,18 +8,21 @@ import json
 import shutil
 import sys
 
-import torch
-from harness import SCRUPLE, Targets, model, run, scratch
-from transformers import LlamaConfig, LlamaForCausalLM
+from harness import PYTHON, SCRUPLE, Targets, model, run, scratch
 
-SHAPE = {"hidden_size": 4096, "intermediate_size": 11008, "num_attention_heads": 32, "vocab_size": 49152}
+WRITE_LAYER = """
+import torch
+from transformers import LlamaConfig, LlamaForCausalLM
+torch.manual_seed(0)
+shape = {"hidden_size": 4096, "intermediate_size": 11008, "num_attention_heads": 32, "vocab_size": 49152}
+LlamaForCausalLM(LlamaConfig(num_hidden_layers=1, **shape)).bfloat16().save_pretrained("layer")
+"""
 
 
 def main() -> None:
     (layers, chunks), targets = sys.argv[1:] or ["32", "64"], Targets()
     with scratch() as folder:
-        torch.manual_seed(0)
-        LlamaForCausalLM(LlamaConfig(num_hidden_layers=1, **SHAPE)).bfloat16().save_pretrained(folder / "layer")
+        run(folder, [PYTHON, "-c", WRITE_LAYER])
         for file in model("HuggingFaceTB/SmolLM2-135M").glob("tokenizer*.json"):
             shutil.copy(file, folder / "layer")
         # Every layer has the same weights, so the model takes little disk.
