@@ -88,7 +88,7 @@ pub struct RuntimeChoice {
     /// What runs the model. llama.cpp covers more architectures, and can use a GPU
     #[arg(long, value_name = "NAME")]
     pub runtime: Option<Runtime>,
-    /// How many layers llama.cpp puts on the GPU
+    /// How many layers llama.cpp puts on the GPU [default: as many as fit]
     #[arg(long, value_name = "N")]
     pub ngl: Option<u32>,
 }

@@ -311,7 +311,7 @@ pub struct Gate {
     /// Verify and score here whatever this machine has not seen run. This needs the weights
     #[arg(long)]
     run: bool,
-    /// How many layers llama.cpp puts on the GPU
+    /// How many layers llama.cpp puts on the GPU [default: as many as fit]
     #[arg(long, value_name = "N", requires = "run")]
     ngl: Option<u32>,
     /// Write a Markdown summary here

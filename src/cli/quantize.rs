@@ -226,7 +226,8 @@ pub struct Calibrate {
 
 impl Calibrate {
     pub fn run(self, repo: &mut Repo) -> Result<Output> {
-        let llama_imatrix = self.runtime.is_llama()?.then(|| llama::IMATRIX.version()).transpose()?;
+        let runtime = || llama::IMATRIX.runtime(self.runtime.ngl, &*repo.progress);
+        let llama_imatrix = self.runtime.is_llama()?.then(runtime).transpose()?;
         let recipe = calibrate::Recipe { chunks: self.chunks, llama_imatrix, gpu_layers: self.runtime.ngl };
         let sources: Vec<_> = [&self.reference].into_iter().chain(&self.text).map(String::as_str).collect();
         Output::of(&workflow::calibrate(repo, &sources, recipe, &self.keep.delivery(repo, &self.output)?)?)

@@ -60,7 +60,7 @@ pub struct Options {
     pub access: Access,
 }
 
-/// How this machine reaches the model. None of it is recorded.
+/// How this machine reaches the model. Only its effect on the runtime's name is recorded.
 #[derive(Clone, Debug, Default)]
 pub struct Access {
     /// A server that is running already.

@@ -68,7 +68,7 @@ fn identity_of(path: &Path, subject: &Subject) -> Result<Identity> {
 }
 
 impl Serving {
-    pub fn of(Setup { subject, options, .. }: &Setup) -> Result<Self> {
+    pub fn of(Setup { subject, options, workshop, .. }: &Setup) -> Result<Self> {
         let (access, timeout) = (&options.access, options.access.timeout.unwrap_or(DEFAULT_TIMEOUT));
         let Some(url) = &access.server else {
             let Description::Gguf(metadata) = subject.as_gguf()?.description else { unreachable!("it is a GGUF file") };
@@ -82,7 +82,7 @@ impl Serving {
                 gpu_layers: access.gpu_layers,
                 timeout,
             };
-            let runtime = llama::SERVER.version()?;
+            let runtime = llama::SERVER.runtime(access.gpu_layers, &*workshop.progress)?;
             return Ok(Self {
                 access: Access::Start(settings),
                 runtime,

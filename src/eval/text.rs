@@ -92,17 +92,14 @@ fn vocabulary_id(subject: &Subject) -> Result<TokensId> {
 }
 
 pub fn plan_in_llama(setup: Setup<'_>) -> Result<Box<dyn Evaluation + '_>> {
-    let (tokens, runtime) = (vocabulary_id(setup.subject)?, llama::PERPLEXITY.version()?);
+    let tokens = vocabulary_id(setup.subject)?;
     if let Some(reference) = setup.reference
         && vocabulary_id(reference)? != tokens
     {
         return Err(incomparable(setup.subject, reference));
     }
-    // A GPU rounds in its own way.
-    let runtime = format!(
-        "{runtime}, flash attention{}",
-        setup.options.access.gpu_layers.filter(|&layers| layers > 0).map_or("", |_| ", GPU")
-    );
+    let runtime = llama::PERPLEXITY.runtime(setup.options.access.gpu_layers, &*setup.workshop.progress)?;
+    let runtime = format!("{runtime}, flash attention");
     let context = setup.options.context.unwrap_or(DEFAULT_CONTEXT);
     let protocol = Protocol {
         tokens: Some(tokens),

@@ -56,3 +56,26 @@ def test_a_measured_build_beats_the_stock_one_of_its_size(repo, calibrated):
     assert score["kld"] == pytest.approx(measured, rel=0.05) and "llama-perplexity" in score["conditions"]["runtime"]
     damage = "damage cut.gguf --imatrix calibration --runtime llama.cpp --chunks 1 --units ffn_down@0 --drop Q2_K"
     assert repo.scruple(damage, **PROGRAMS)["labels"][0]["damage_kld"] > 0
+
+
+def test_the_protocol_says_where_llama_cpp_ran(repo, calibrated):
+    with_gpu = repo / "with-gpu"
+    with_gpu.write_text(
+        f"""#!/bin/sh
+        case $1 in
+          --version) echo 'version: 0.1.0 (build 12, commit abc)' ;;
+          --list-devices) printf 'Available devices:\\n  CUDA0: A card (8192 MiB, 8000 MiB free)\\n' ;;
+          *) echo "$@" > '{repo / "arguments"}'; exec '{PROGRAMS["LLAMA_PPL"]}' "$@" ;;
+        esac"""
+    )
+    with_gpu.chmod(0o755)
+    repo.scruple("battery add text -o sample")
+
+    def runtime(program, options=""):
+        command = f"eval cut.gguf --battery sample --chunks 1 --no-kld --runtime llama.cpp {options}"
+        return repo.scruple(command, LLAMA_PPL=str(program))["conditions"]["runtime"]
+
+    assert re.fullmatch(r"llama-perplexity b\d+-\w+, flash attention", runtime(PROGRAMS["LLAMA_PPL"], "--ngl 99"))
+    assert runtime(with_gpu) == "llama-perplexity b12-abc, GPU, flash attention"
+    assert runtime(with_gpu, "--ngl 0") == "llama-perplexity b12-abc, flash attention"
+    assert "--device none" in (repo / "arguments").read_text()

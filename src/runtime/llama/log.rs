@@ -1,8 +1,21 @@
-//! Reads the results in llama-perplexity's output.
+//! Reads what llama.cpp's programs print.
 
 use regex::Regex;
 
 use crate::record::Signals;
+
+/// As in `b9222-3c585b3`, from `version: 9222 (3c585b3)` or `version: 0.1.0 (build 9222, commit 3c585b3)`.
+pub fn build(log: &str) -> Option<String> {
+    let pattern =
+        Regex::new(r"(?m)^version: (?:\S+ \(build )?(\d+)(?: \(|, commit )([^)]*)\)").expect("a valid pattern");
+    pattern.captures(log).map(|found| format!("b{}-{}", &found[1], &found[2]))
+}
+
+/// From the list of devices, which has BLAS libraries too.
+pub fn has_gpu(log: &str) -> Option<bool> {
+    let (_, devices) = log.split_once("Available devices:")?;
+    Some(devices.lines().any(|line| line.ends_with(" MiB free)") && !line.trim_start().starts_with("BLAS:")))
+}
 
 /// Each chunk's own mean, from the means so far.
 fn own_means(running: impl Iterator<Item = f64>) -> Vec<f64> {
@@ -10,7 +23,7 @@ fn own_means(running: impl Iterator<Item = f64>) -> Vec<f64> {
     (1..).zip(running).map(|(count, mean)| -std::mem::replace(&mut before, mean * f64::from(count)) + before).collect()
 }
 
-/// `None` unless the run ended, with finite figures for every chunk.
+/// llama-perplexity's results: `None` unless the run ended, with finite figures for every chunk.
 pub fn signals(log: &str) -> Option<Signals> {
     let numbers = |pattern: &str, group: usize| -> Vec<f64> {
         let pattern = Regex::new(pattern).expect("a valid pattern");

@@ -8,6 +8,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use crate::program::{self, Running};
+use crate::progress::Progress;
 use crate::record::Signals;
 use crate::workshop::Workshop;
 use crate::{Error, IoContext, Result};
@@ -44,14 +45,34 @@ impl Program {
         Ok(command)
     }
 
-    /// Its name and its build, as in `llama-server b9222-3c585b3`, which is how a server names itself too.
-    pub fn version(self) -> Result<String> {
-        let mut running = Running::start(self.command()?.arg("--version"))?;
+    fn command_on(self, gpu_layers: Option<u32>) -> Result<Command> {
+        let mut command = self.command()?;
+        if let Some(layers) = gpu_layers {
+            command.args(["--n-gpu-layers", &layers.to_string()]);
+        }
+        // With no layers on a GPU, llama.cpp would still send it the large products.
+        if gpu_layers == Some(0) {
+            command.args(["--device", "none"]);
+        }
+        Ok(command)
+    }
+
+    fn ask<T>(self, option: &str, read: impl FnOnce(&str) -> Option<T>) -> Result<T> {
+        let mut running = Running::start(self.command()?.arg(option))?;
         let log = running.finish(Some(Duration::from_secs(60)))?;
-        let version = log.lines().find_map(|line| line.strip_prefix("version:"));
-        version
-            .map(|version| format!("{} b{}", self.name, version.trim().replace(" (", "-").replace(')', "")))
-            .ok_or_else(|| running.failure("did not state its version"))
+        read(&log).ok_or_else(|| running.failure(&format!("did not answer {option}")))
+    }
+
+    /// Its name and its build, as in `llama-server b9222-3c585b3`, which is how a server names itself
+    /// too, and whether it will use a GPU, which rounds in its own way.
+    pub fn runtime(self, gpu_layers: Option<u32>, progress: &dyn Progress) -> Result<String> {
+        let build = self.ask("--version", log::build)?;
+        // llama.cpp takes a GPU unless told not to, and ignores layers that it has no GPU for.
+        let uses_gpu = gpu_layers != Some(0) && self.ask("--list-devices", log::has_gpu)?;
+        if !uses_gpu && gpu_layers.is_some_and(|layers| layers > 0) {
+            progress.warn(&format!("{} finds no GPU, so it will run on the processor", self.name));
+        }
+        Ok(format!("{} {build}{}", self.name, if uses_gpu { ", GPU" } else { "" }))
     }
 }
 
@@ -68,7 +89,7 @@ pub struct Job<'a> {
 
 impl Job<'_> {
     fn run(&self, program: Program, workshop: &Workshop, more: impl FnOnce(&mut Command)) -> Result<(Running, String)> {
-        let (scratch, mut command) = (workshop.scratch()?, program.command()?);
+        let (scratch, mut command) = (workshop.scratch()?, program.command_on(self.gpu_layers)?);
         let text = scratch.path().join("text");
         std::fs::write(&text, self.text).cannot("write", &text)?;
         // Otherwise a backslash in the text would be read as an escape.
@@ -78,9 +99,7 @@ impl Job<'_> {
             ("--chunks", self.chunks.min(1 << 30)),
             ("--threads", rayon::current_num_threads()),
         ];
-        for (option, number) in
-            numbers.into_iter().chain(self.gpu_layers.map(|layers| ("--n-gpu-layers", layers as usize)))
-        {
+        for (option, number) in numbers {
             command.args([option, &number.to_string()]);
         }
         more(&mut command);

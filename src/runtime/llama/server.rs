@@ -31,7 +31,8 @@ impl Server {
         let port = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).and_then(|listener| listener.local_addr());
         let port = port.map_err(|error| Error::environment("cannot find a free port on loopback").cause(error))?.port();
         // The key keeps the machine's other users out, and shows that the port is still this server's.
-        let (key, mut command) = (format!("{:016x}{:016x}", random::nonce(), random::nonce()), SERVER.command()?);
+        let key = format!("{:016x}{:016x}", random::nonce(), random::nonce());
+        let mut command = SERVER.command_on(settings.gpu_layers)?;
         command.env("LLAMA_API_KEY", &key).arg("--model").arg(model);
         command.args(["--host", "127.0.0.1", "--jinja", "--offline", "--no-warmup", "--cache-ram", "0"]);
         let numbers = [
@@ -40,9 +41,7 @@ impl Server {
             ("--ctx-size", settings.context * settings.parallel),
             ("--threads", rayon::current_num_threads()),
         ];
-        for (option, number) in
-            numbers.into_iter().chain(settings.gpu_layers.map(|layers| ("--n-gpu-layers", layers as usize)))
-        {
+        for (option, number) in numbers {
             command.args([option, &number.to_string()]);
         }
         let client = Client::new(&format!("http://127.0.0.1:{port}"), Some(key), settings.timeout)?;
