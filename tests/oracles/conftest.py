@@ -7,6 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import gguf
+import numpy as np
 import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -27,6 +29,13 @@ IDENTITY = {
     for role in ("AUTHOR", "COMMITTER")
     for field, value in (("NAME", "test"), ("EMAIL", "test@example.invalid"))
 }
+
+
+class Reader(gguf.GGUFReader):
+    """The stock reader, for little-endian files. Its own slicing takes seconds over a vocabulary."""
+
+    def _get(self, offset, dtype, count=1, override_order=None):
+        return np.frombuffer(self.data, dtype, int(count), offset)
 
 
 class Repo:

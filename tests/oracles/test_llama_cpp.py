@@ -5,12 +5,11 @@ import re
 import shutil
 
 import forward
-import gguf
 import numpy as np
 import pytest
 import sentencepiece
 import torch
-from conftest import LLAMA, ROOT
+from conftest import LLAMA, ROOT, Reader
 from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM
 
@@ -22,11 +21,11 @@ STACKED = {
 
 
 def tensors(path):
-    return {tensor.name: (tensor.tensor_type, tensor.data.tobytes()) for tensor in gguf.GGUFReader(path).tensors}
+    return {tensor.name: (tensor.tensor_type, tensor.data.tobytes()) for tensor in Reader(path).tensors}
 
 
 def assert_same_keys(own, stock, *prefixes):
-    own, stock = (gguf.GGUFReader(path).fields for path in (own, stock))
+    own, stock = (Reader(path).fields for path in (own, stock))
     # llama.cpp's default for byte-level BPE is already to add no space.
     for key in {key for key in stock if key.startswith(prefixes)} - {"tokenizer.ggml.add_space_prefix"}:
         assert (own[key].types, own[key].contents()) == (stock[key].types, stock[key].contents()), key

@@ -2,10 +2,9 @@
 
 import re
 
-import gguf
 import numpy as np
 import pytest
-from conftest import LLAMA
+from conftest import LLAMA, Reader
 
 PROGRAMS = {"LLAMA_PPL": str(LLAMA / "llama-perplexity"), "LLAMA_IMATRIX": str(LLAMA / "llama-imatrix")}
 
@@ -24,7 +23,7 @@ def calibrated(repo):
 def test_the_imatrix_is_that_of_llama_imatrix(repo, calibrated):
     repo.scruple("calibrate cut.gguf --chunks 8 --runtime llama.cpp -o theirs", **PROGRAMS)
     ours, theirs = (
-        {tensor.name: tensor.data for tensor in gguf.GGUFReader(repo / name / "imatrix.gguf").tensors}
+        {tensor.name: tensor.data for tensor in Reader(repo / name / "imatrix.gguf").tensors}
         for name in ("calibration", "theirs")
     )
     assert theirs.keys() <= ours.keys() and len(theirs) == 3 * 4 * 2

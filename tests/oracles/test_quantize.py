@@ -5,7 +5,7 @@ import re
 import gguf
 import numpy as np
 import pytest
-from conftest import LLAMA, ROOT
+from conftest import LLAMA, ROOT, Reader
 
 NATIVE = ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS"]
 MIXES = """Q8_0 Q6_K Q5_K_M Q5_K_S Q5_1 Q5_0 Q4_K_M Q4_K_S Q4_1 Q4_0 IQ4_NL IQ4_XS Q3_K_M Q3_K_S Q3_K_L Q2_K Q2_K_S
@@ -15,7 +15,7 @@ TEXT = ROOT / "src/eval/sample.txt"
 
 
 def tensors(path):
-    return {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
+    return {tensor.name: tensor for tensor in Reader(path).tensors}
 
 
 def values(tensor):
